@@ -1,0 +1,1 @@
+"""The decode role: keeps streams running, and takes on prefill beside them."""

@@ -1,0 +1,1 @@
+"""The engine that prefill and decode workers share."""

@@ -1,0 +1,34 @@
+"""What a worker is asked to generate."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Tokens: TypeAlias = "array[int]"
+"""Token ids as int32s, which hash, slice and cross the wire without a Python object each."""
+
+
+def token_array(ids: Iterable[int] | bytes = ()) -> Tokens:
+    return array("i", ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """A draw depends only on these, the logits and the token's position, so a request can move."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    seed: int = 0  # 64 bits, unsigned
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    tokens: Tokens  # the prompt, then whatever other workers have generated
+    max_length: int  # generation ends when the sequence has this many tokens
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    hash_seed: bytes  # the root of the page hash chain
+    page_hashes: tuple[bytes, ...] = ()  # the start of that chain, where the router has it already

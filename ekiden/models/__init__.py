@@ -1,0 +1,1 @@
+"""Checkpoints, and the models as plain functions over their weights."""

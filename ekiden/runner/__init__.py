@@ -1,0 +1,1 @@
+"""Runs step plans on JAX devices, and owns the KV pool."""

@@ -1,0 +1,1 @@
+"""Turns commands and step results into step plans, pulls and outputs."""

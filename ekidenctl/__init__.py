@@ -1,0 +1,1 @@
+"""The `ekiden` command, and the Ray pools behind it."""

@@ -1,0 +1,1 @@
+"""Moves KV pages between workers: one pull, over any of several transports."""

@@ -1,0 +1,1 @@
+"""The HTTP front end, and the policy that places requests on workers."""

@@ -1,0 +1,57 @@
+"""What the HTTP API asks of the cluster, and what it gets back. Tokens only, no text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ekiden.core.request import Sampling, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    prompt: Tokens
+    max_tokens: int
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    tenant: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """The tokens since the last one. A stop token that ends the job is the last of them."""
+
+    tokens: Sequence[int]
+    finish: Literal["stop", "length"] | None
+    cached_tokens: int
+    prefill_worker: str
+    decode_worker: str
+
+
+class JobError(Exception):
+    """The job cannot be finished. The message is for the client."""
+
+    def __init__(self, kind: Literal["invalid", "overloaded", "unavailable", "failed"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Generation(Protocol):
+    async def next(self) -> Progress:
+        """Wait for at least one more token. Raises `JobError`."""
+
+    def close(self) -> None:
+        """Stop the work, if any is left. Must be called, and may be called again."""
+
+
+class Backend(Protocol):
+    """The cluster behind the API."""
+
+    @property
+    def unready_reason(self) -> str | None:
+        """Why requests cannot be served now, or None if they can."""
+
+    def generate(self, job: Job) -> Generation:
+        """Raises `JobError` if the job is refused."""
+
+    def describe_workers(self) -> list[dict[str, object]]:
+        """The rows of `/admin/cluster`."""
