@@ -152,7 +152,7 @@ def _rope(config: _Json, positions: int) -> Rope:
     if given.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
         raise _unsupported("partial_rotary_factor", "RoPE over whole heads")
     theta = float(given.get("rope_theta", config.get("rope_theta", 10_000)))
-    original = _size(config | given, "original_max_position_embeddings", positions)
+    original = _size(given | config, "original_max_position_embeddings", positions)
     match given.get("rope_type", given.get("type", "default")):
         case "default":
             return Rope(theta)
