@@ -1,0 +1,99 @@
+"""The routes."""
+
+import time
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
+
+from router.api.auth import RequireKey
+from router.api.errors import ApiError, as_api_error
+from router.api.exchange import Exchange, Service
+from router.api.metrics import ApiMetrics
+from router.api.openai.chat import CHAT
+from router.api.openai.completions import COMPLETIONS
+from router.api.openai.errors import error_response
+from router.generation import Backend
+from router.text.model_text import ModelText
+
+
+def create_app(
+    backend: Backend,
+    text: ModelText,
+    *,
+    model_name: str,
+    api_keys: Mapping[str, str],
+    registry: CollectorRegistry,
+) -> FastAPI:
+    """`api_keys` maps each tenant to its key. If it is empty, no route needs one."""
+    service = Service(backend, text, model_name, ApiMetrics(registry))
+    app = FastAPI(title="Ekiden", openapi_url=None)  # FastAPI's documentation pages load outside assets
+    if api_keys:
+        app.add_middleware(RequireKey, api_keys=api_keys)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    _add_model_routes(app, service)
+    _add_operator_routes(app, service, registry)
+    return app
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    created = int(time.time())
+
+    def model_card() -> dict[str, object]:
+        backend = service.backend
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": created,
+            "owned_by": "ekiden",
+            "max_model_len": backend.max_context if backend.unready_reason is None else None,
+        }
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return Exchange(service, CHAT)
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return Exchange(service, COMPLETIONS)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [model_card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return JSONResponse(model_card())
+
+
+def _add_operator_routes(app: FastAPI, service: Service, registry: CollectorRegistry) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "alive"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        service.check_ready()
+        return JSONResponse({"status": "ready"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/admin/cluster")
+    async def cluster() -> Response:
+        return JSONResponse({"workers": service.backend.describe_workers()})
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(as_api_error(error))
+    code = error.detail.lower().replace(" ", "_")
+    message = f"{error.detail}: {request.method} {request.url.path}"
+    response = error_response(ApiError(error.status_code, code, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,49 @@
+"""Why a request failed, apart from how each API writes that down."""
+
+import logging
+from collections.abc import Mapping
+
+from router.generation import JobError
+from router.text.model_text import PromptError, PromptTooLongError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_AFTER_S = 1
+_JOB_ERRORS = {
+    "invalid": (400, "invalid_request"),
+    "overloaded": (429, "overloaded"),
+    "unavailable": (503, "unavailable"),
+    "failed": (500, "generation_failed"),
+}
+
+
+class ApiError(Exception):
+    """The message is for the client. `code` comes from a fixed set, and `param` names the field at fault."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
+        return {"retry-after": str(_RETRY_AFTER_S)} if self.status in (429, 503) else {}
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case JobError():
+            return ApiError(*_JOB_ERRORS[error.kind], str(error))
+        case PromptTooLongError():
+            return ApiError(400, "context_length_exceeded", str(error))
+        case PromptError():
+            return ApiError(400, "invalid_prompt", str(error))
+    logger.error("A request failed", exc_info=error)
+    return ApiError(
+        500, "internal_error", f"The router hit a {type(error).__name__}. Its log has the details."
+    )

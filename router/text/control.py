@@ -1,0 +1,58 @@
+"""Keeps a message that spells a control token from becoming one.
+
+A tokenizer cuts out its added tokens first, and normalises the rest afterwards. So a mark put inside
+a spelling hides it from the first stage, and a normaliser that deletes the mark gives the second
+stage the user's own text. The mark travels inside the word, so a template may trim, split or quote
+the message. Text without a mark is tokenised as before.
+"""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+# Qwen's <think> and <tool_call> steer the model, but are not flagged as special. Other added tokens
+# are plain vocabulary, such as runs of spaces.
+_TAG = re.compile(r"<.+>|\[.+\]")
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        """Adds the stage that deletes marks to `tokenizer`."""
+        added: list[AddedToken] = list(tokenizer.get_added_tokens_decoder().values())
+        control = [token for token in added if token.special or _TAG.fullmatch(token.content)]
+        self._any = _first_characters(token.content for token in control)
+        self._special = _first_characters(token.content for token in control if token.special)
+        # Random, so that no text holds it by chance. Knowing it would forge nothing.
+        self._mark = secrets.token_hex(8)
+
+        stages = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(self._mark, ""), *stages])
+        tokenizer.add_tokens([_cut_out_first(token) for token in control if token.normalized])
+
+    def escape(self, text: str, *, from_model: bool) -> str:
+        """The model's own turns keep their tags: it wrote them as tokens, and templates look for them."""
+        pattern = self._special if from_model else self._any
+        return pattern.sub(rf"\g<0>{self._mark}", text)
+
+
+def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches only the first character of each spelling, so that overlapping ones are all found."""
+    rests = defaultdict(list)
+    for spelling in spellings:
+        rests[re.escape(spelling[0])].append(re.escape(spelling[1:]))
+    return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
+
+
+def _cut_out_first(token: AddedToken) -> AddedToken:
+    """A token that is looked for after normalising would be found once the mark is gone."""
+    return AddedToken(
+        token.content,
+        single_word=token.single_word,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        special=token.special,
+        normalized=False,
+    )
