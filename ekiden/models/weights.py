@@ -1,0 +1,113 @@
+"""One description of a model's weights: their checkpoint names, shapes and shardings.
+
+The trees are generic in their leaf, which is a `Weight` in the description and an array once loaded.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from jax.sharding import PartitionSpec
+
+from ekiden.models.sharding import DIVIDED_AXES, MESH_AXIS, Axis, Split
+from ekiden.models.spec import ModelSpec
+
+Leaf = TypeVar("Leaf")
+
+
+class Linear(NamedTuple, Generic[Leaf]):
+    kernel: Leaf  # [in, out]
+    bias: Leaf | None
+
+
+class AttentionBlock(NamedTuple, Generic[Leaf]):
+    norm: Leaf
+    qkv: Linear[Leaf]
+    qk_norms: tuple[Leaf, Leaf] | None
+    out: Linear[Leaf]
+
+
+class FeedForwardBlock(NamedTuple, Generic[Leaf]):
+    norm: Leaf
+    gate_up: Linear[Leaf]
+    down: Linear[Leaf]
+
+
+class Layer(NamedTuple, Generic[Leaf]):
+    attention: AttentionBlock[Leaf]
+    feed_forward: FeedForwardBlock[Leaf]
+
+
+class Model(NamedTuple, Generic[Leaf]):
+    embedding: Leaf  # [vocab, hidden]
+    layers: tuple[Layer[Leaf], ...]
+    norm: Leaf
+    head: Leaf  # [hidden, vocab]; a copy even where it is tied, since products want this order
+
+
+class Tensor(NamedTuple):
+    """An entry of the checkpoint."""
+
+    name: str
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """An array on the devices. Each holds its shares of `tensors`, joined along their first axis."""
+
+    tensors: tuple[Tensor, ...]
+    transposed: bool = False
+
+    @property
+    def partition(self) -> PartitionSpec:
+        names = [MESH_AXIS if axis in DIVIDED_AXES else None for axis in self.tensors[0].axes]
+        return PartitionSpec(*(names[::-1] if self.transposed else names))
+
+    def local_shape(self, split: Split) -> tuple[int, ...]:
+        rows = sum(len(split.share(tensor.axes[0])) for tensor in self.tensors)
+        shape = (rows, *(len(split.share(axis)) for axis in self.tensors[0].axes[1:]))
+        return shape[::-1] if self.transposed else shape
+
+    def shape(self, split: Split) -> tuple[int, ...]:
+        sizes = zip(self.local_shape(split), self.partition, strict=True)
+        return tuple(size * split.devices if divided else size for size, divided in sizes)
+
+
+def describe(spec: ModelSpec) -> Model[Weight]:
+    embedding = "model.embed_tokens.weight"
+    head = embedding if spec.tied_embeddings else "lm_head.weight"
+    return Model(
+        embedding=Weight((Tensor(embedding, ("vocab", "hidden")),)),
+        layers=tuple(_layer(spec, f"model.layers.{index}") for index in range(spec.layers)),
+        norm=_norm("model.norm"),
+        head=Weight((Tensor(head, ("vocab", "hidden")),), transposed=True),
+    )
+
+
+def _layer(spec: ModelSpec, layer: str) -> Layer[Weight]:
+    attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    qk_norms = _norm(f"{attn}.q_norm", "head_dim"), _norm(f"{attn}.k_norm", "head_dim")
+    return Layer(
+        AttentionBlock(
+            norm=_norm(f"{layer}.input_layernorm"),
+            qkv=_linear(attn, "hidden", {"q": "heads", "k": "kv_heads", "v": "kv_heads"}, spec.qkv_bias),
+            qk_norms=qk_norms if spec.qk_norm else None,
+            out=_linear(attn, "heads", {"o": "hidden"}, spec.out_bias),
+        ),
+        FeedForwardBlock(
+            norm=_norm(f"{layer}.post_attention_layernorm"),
+            gate_up=_linear(mlp, "hidden", {"gate": "ffn", "up": "ffn"}, spec.mlp_bias),
+            down=_linear(mlp, "ffn", {"down": "hidden"}, spec.mlp_bias),
+        ),
+    )
+
+
+def _norm(module: str, axis: Axis = "hidden") -> Weight:
+    return Weight((Tensor(f"{module}.weight", (axis,)),))
+
+
+def _linear(module: str, source: Axis, outputs: dict[str, Axis], bias: bool) -> Linear[Weight]:
+    """Projections of the same input, fused into one product."""
+    kernels = tuple(Tensor(f"{module}.{name}_proj.weight", (out, source)) for name, out in outputs.items())
+    biases = tuple(Tensor(f"{module}.{name}_proj.bias", (out,)) for name, out in outputs.items())
+    return Linear(Weight(kernels, transposed=True), Weight(biases) if bias else None)

@@ -1,0 +1,77 @@
+"""Sampling without a sort: temperature, then top-k, then top-p over what top-k has kept.
+
+A draw is the largest of the logits plus Gumbel noise. The noise comes from the row's seed and
+position alone, and rounding in the logits changes the draw only when the best two nearly tie.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+NOT_FINITE = -1
+
+
+class Draws(NamedTuple):
+    """What each of S rows asks for."""
+
+    temperature: jax.Array  # [S]; 0 is greedy
+    top_p: jax.Array  # [S]
+    top_k: jax.Array  # [S]; 0 keeps every token
+    seed: jax.Array  # [S, 2] uint32
+    position: jax.Array  # [S], of the token to be drawn
+
+
+def sample(logits: jax.Array, draws: Draws) -> jax.Array:
+    """A token for each row of the [S, vocab] float32 logits, or NOT_FINITE."""
+    random = draws.temperature > 0
+    best = jnp.argmax(logits, axis=-1)
+    tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(logits, draws), best), lambda: best)
+    return jnp.where(jnp.isfinite(logits).all(axis=-1), tokens, NOT_FINITE)
+
+
+def _draw(logits: jax.Array, draws: Draws) -> jax.Array:
+    kept = logits >= _kth_largest(logits, draws.top_k)[:, None]
+    scores = (logits - logits.max(axis=-1, keepdims=True)) / draws.temperature[:, None]
+    scores = jnp.where(kept, scores, -jnp.inf)
+
+    def noise(seed: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, logits.shape[-1:])
+
+    noisy = scores + jax.vmap(noise)(draws.seed, draws.position)
+    return _best_in_nucleus(logits, jnp.exp(scores), noisy, draws.top_p)
+
+
+def _kth_largest(logits: jax.Array, k: jax.Array) -> jax.Array:
+    """Found a bit at a time, in a code whose order as integers is the order of the floats."""
+    sign = jnp.uint32(1 << 31)
+
+    def decode(code: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(jnp.where(code >= sign, code ^ sign, ~code), jnp.float32)
+
+    def try_bit(index: jax.Array, code: jax.Array) -> jax.Array:
+        higher = code | (sign >> index.astype(jnp.uint32))
+        return jnp.where((logits >= decode(higher)[:, None]).sum(axis=-1) >= k, higher, code)
+
+    code = lax.fori_loop(0, jnp.where(k.any(), 32, 0), try_bit, jnp.zeros_like(k, jnp.uint32))
+    return jnp.where(k > 0, decode(code), -jnp.inf)
+
+
+def _best_in_nucleus(logits: jax.Array, weights: jax.Array, noisy: jax.Array, top_p: jax.Array) -> jax.Array:
+    """A token is in the nucleus if those likelier than it weigh less than `top_p`.
+
+    If the winner is not, neither is any less likely token, so the race is rerun among the likelier
+    ones. Each rerun drops half of the remaining weight on average.
+    """
+    allowed = top_p * weights.sum(axis=-1)
+
+    def rerun(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        tokens, unsure = state
+        likelier = logits > jnp.take_along_axis(logits, tokens[:, None], axis=-1)
+        ahead = jnp.where(likelier, weights, 0).sum(axis=-1)
+        outside = unsure & (ahead > 0) & (ahead >= allowed)
+        return jnp.where(outside, jnp.argmax(jnp.where(likelier, noisy, -jnp.inf), axis=-1), tokens), outside
+
+    return lax.while_loop(lambda state: state[1].any(), rerun, (jnp.argmax(noisy, axis=-1), top_p < 1))[0]

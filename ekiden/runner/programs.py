@@ -1,0 +1,144 @@
+"""The programs that a runner launches, lowered from shapes alone: nothing here allocates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.stages import Lowered
+
+from ekiden.core.layout import CacheLayout
+from ekiden.core.settings import Kernels
+from ekiden.core.step import Limits, StepShape
+from ekiden.models.sharding import MESH_AXIS, Split, join_shares
+from ekiden.models.transformer import Pools, Transformer
+from ekiden.models.weights import Model, describe
+from ekiden.ops.attention import Attention, choose_attention
+from ekiden.ops.sampling import sample
+from ekiden.runner.packing import DRAW_WORDS, batch_words, unpack_batch, unpack_draws
+
+_WHOLE = P()
+# Every device has all pages of its own heads. The devices' pools are stacked along the page axis.
+_POOL = P(MESH_AXIS)
+_FRAME_HEAD_AXIS = 2
+
+
+@dataclass(frozen=True)
+class Programs:
+    """With an abstract mesh, call the methods under `jax.sharding.use_abstract_mesh`."""
+
+    split: Split
+    layout: CacheLayout
+    limits: Limits
+    pages: int
+    mesh: Mesh | AbstractMesh
+    kernels: Kernels = "auto"
+
+    @cached_property
+    def attention(self) -> Attention[Any]:
+        local = replace(self.layout, kv_heads=self.split.local_kv_heads)
+        return choose_attention(self._chip.device_kind, self.kernels, local)
+
+    @property
+    def frame_sharding(self) -> NamedSharding:
+        """How `write` takes a frame: each device gets its own heads, unless devices share heads."""
+        by_heads = P(*[None] * _FRAME_HEAD_AXIS, MESH_AXIS)
+        return NamedSharding(self.mesh, by_heads if self.split.kv_copies == 1 else _WHOLE)
+
+    def allocate(self) -> Lowered:
+        """() -> (pools, the last token sampled in each slot)"""
+
+        def allocate() -> tuple[Pools, jax.Array]:
+            pool = jnp.zeros(self.attention.pool_shape(self.pages), self.layout.dtype)
+            return (pool,) * self.layout.layers, jnp.zeros(self.limits.max_sequences, jnp.int32)
+
+        return self._lower(allocate, (), (_POOL, _WHOLE))
+
+    def forward(self, shape: StepShape) -> Lowered:
+        """(weights, pools, last tokens, packed batch) -> (logits, pools)"""
+        transformer = Transformer(self.split, self.attention)
+
+        def forward(
+            model: Model[jax.Array], pools: Pools, last_tokens: jax.Array, words: jax.Array
+        ) -> tuple[jax.Array, Pools]:
+            return transformer(model, pools, *unpack_batch(words, shape, last_tokens))
+
+        model = jax.tree.map(
+            lambda weight: self._array(weight.shape(self.split), self.layout.dtype, weight.partition),
+            describe(self.split.spec),
+        )
+        words = self._array((batch_words(shape, self.layout.pages_for(self.limits.max_context)),))
+        return self._lower(forward, (model, self._pools, self._last_tokens, words), (_WHOLE, _POOL), "pools")
+
+    def sample(self, sequences: int) -> Lowered:
+        """(logits, last tokens, packed draws) -> (tokens, last tokens)"""
+
+        def choose(
+            logits: jax.Array, last_tokens: jax.Array, words: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
+            slots, draws = unpack_draws(words)
+            tokens = sample(logits, draws)
+            return tokens, last_tokens.at[slots].set(tokens, mode="drop")
+
+        logits = self._array((sequences, self.split.spec.vocab_size), "float32")
+        return self._lower(choose, (logits, self._last_tokens, self._array((sequences, DRAW_WORDS))), _WHOLE)
+
+    def read(self, pages: int) -> Lowered:
+        """(pools, page ids) -> frame"""
+
+        def read(pools: Pools, ids: jax.Array) -> jax.Array:
+            local = jnp.stack([self.attention.to_frame(pool[ids]) for pool in pools], axis=1)
+            every = join_shares(local, _FRAME_HEAD_AXIS)
+            return lax.slice_in_dim(every, 0, None, self.split.kv_copies, _FRAME_HEAD_AXIS)
+
+        return self._lower(read, (self._pools, self._array((pages,))), _WHOLE)
+
+    def write(self, pages: int) -> Lowered:
+        """(pools, page ids, frame) -> (pools, a scalar to wait for, since the pools are donated on)"""
+
+        def write(pools: Pools, ids: jax.Array, frame: jax.Array) -> tuple[Pools, jax.Array]:
+            if self.split.kv_copies > 1:
+                head = lax.axis_index(MESH_AXIS) // self.split.kv_copies
+                frame = lax.dynamic_slice_in_dim(frame, head, 1, _FRAME_HEAD_AXIS)
+            layers = map(self.attention.from_frame, jnp.unstack(frame, axis=1))
+            return tuple(pool.at[ids].set(new) for pool, new in zip(pools, layers, strict=True)), ids[0]
+
+        frame = self._array(self.layout.frame_shape(pages), self.layout.dtype, self.frame_sharding.spec)
+        return self._lower(write, (self._pools, self._array((pages,)), frame), (_POOL, _WHOLE), "pools")
+
+    @property
+    def _chip(self) -> Any:
+        return self.mesh.abstract_mesh.abstract_device
+
+    @property
+    def _pools(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        pages, *page_shape = self.attention.pool_shape(self.pages)
+        return (
+            self._array((self.split.devices * pages, *page_shape), self.layout.dtype, _POOL),
+        ) * self.layout.layers
+
+    @property
+    def _last_tokens(self) -> jax.ShapeDtypeStruct:
+        return self._array((self.limits.max_sequences,))
+
+    def _array(
+        self, shape: tuple[int, ...], dtype: str = "int32", partition: P = _WHOLE
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, partition))
+
+    def _lower(
+        self, local: Callable[..., Any], arguments: tuple[Any, ...], out: Any, *donated: str
+    ) -> Lowered:
+        """`local` is what one device does with its shares of the arguments."""
+        partitions = jax.tree.map(lambda argument: argument.sharding.spec, arguments)
+        spread = jax.shard_map(local, mesh=self.mesh, in_specs=partitions, out_specs=out, check_vma=False)
+        shardings = jax.tree.map(lambda partition: NamedSharding(self.mesh, partition), out)
+        # Accelerators round float32 products to fewer bits unless they are told not to.
+        with jax.default_matmul_precision("highest" if self.layout.dtype == "float32" else "default"):
+            traced = jax.jit(spread, out_shardings=shardings, donate_argnames=donated).trace(*arguments)
+            return traced.lower(lowering_platforms=(self._chip.platform,))
