@@ -48,7 +48,8 @@ class ModelText:
         self._tokenizer.no_padding()
         self._control = ControlTokens(self._tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
-        self._special = frozenset(id_ for id_, token in added.items() if token.special)
+        padding = range(max(self._tokenizer.get_vocab().values()) + 1, vocab_size)  # ids with no token
+        self._silent = frozenset(padding) | {id_ for id_, token in added.items() if token.special}
         self._word = self._tokenizer.encode("a", add_special_tokens=False).ids
         self.vocab_size = vocab_size
         self.stop_tokens = stop_tokens | ({tokenizer.eos_token_id} - {None})
@@ -101,7 +102,7 @@ class ModelText:
 
     def detokenizer(self, *, continues_text: bool) -> Detokenizer:
         """Some tokenizers drop the space that opens a text, which a continuation needs."""
-        return Detokenizer(self._tokenizer, self._special, self._word if continues_text else ())
+        return Detokenizer(self._tokenizer, self._silent, self._word if continues_text else ())
 
     def _escape(self, message: Message) -> dict[str, str]:
         from_model = message["role"] == "assistant"
