@@ -50,6 +50,10 @@ class Backend(Protocol):
     def unready_reason(self) -> str | None:
         """Why requests cannot be served now, or None if they can."""
 
+    @property
+    def max_context(self) -> int:
+        """The longest sequence that every worker can hold. Valid while the cluster is ready."""
+
     def generate(self, job: Job) -> Generation:
         """Raises `JobError` if the job is refused."""
 

@@ -8,6 +8,8 @@ Kernels: TypeAlias = Literal["auto", "xla"]
 Dtype: TypeAlias = Literal["auto", "float32", "bfloat16"]
 RoleName: TypeAlias = Literal["prefill", "decode"]
 
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
+
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:

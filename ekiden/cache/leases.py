@@ -1,0 +1,98 @@
+"""Pages held for another worker to pull."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ekiden.cache.manager import CacheManager
+from ekiden.cache.pool import PagePool
+from ekiden.core.errors import TransferError
+
+
+class Offer(NamedTuple):
+    """A lease holds the first `pages` of those asked for. Unless `final`, more are being computed."""
+
+    pages: int
+    final: bool
+
+
+class Location(NamedTuple):
+    on_device: bool
+    page: int
+
+
+@dataclass(slots=True)
+class _Lease:
+    hashes: list[bytes]
+    deadline_s: float
+    held: list[tuple[PagePool, int]] = field(default_factory=list)
+    final: bool = False
+
+
+class Leases:
+    """A lease pins pages by name, in whichever tier they are, until it is released or expires."""
+
+    def __init__(self, cache: CacheManager, timeout_s: float) -> None:
+        self._cache = cache
+        self._timeout_s = timeout_s
+        self._leases: dict[str, _Lease] = {}
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def open(self, lease_id: str, hashes: list[bytes], now: float) -> None:
+        self.release(lease_id)
+        self._leases[lease_id] = lease = _Lease(hashes, now + self._timeout_s)
+        self._extend(lease)
+
+    def offer(self, lease_id: str) -> Offer:
+        lease = self._get(lease_id)
+        return Offer(len(lease.held), lease.final)
+
+    def locate(self, lease_id: str, first: int, count: int, now: float) -> list[Location]:
+        """Where some of the offered pages are. Renews the lease."""
+        lease = self._get(lease_id)
+        if not 0 <= first < first + count <= len(lease.held):
+            raise TransferError(f"lease {lease_id} does not hold {count} pages from page {first}")
+        lease.deadline_s = now + self._timeout_s
+        held = lease.held[first : first + count]
+        return [Location(pool is self._cache.device, page) for pool, page in held]
+
+    def extend(self) -> None:
+        """Take hold of pages that have been published since."""
+        for lease in self._leases.values():
+            if not lease.final:
+                self._extend(lease)
+
+    def renew_unfilled(self, now: float) -> None:
+        """Call when a step ends: leases that wait on a working engine do not expire."""
+        for lease in self._leases.values():
+            if not lease.final:
+                lease.deadline_s = now + self._timeout_s
+
+    def expire(self, now: float) -> None:
+        for lease_id in [key for key, lease in self._leases.items() if lease.deadline_s <= now]:
+            self.release(lease_id)
+
+    def release(self, lease_id: str) -> None:
+        """The one way out, for acknowledgement, cancellation and expiry. Harmless to repeat."""
+        lease = self._leases.pop(lease_id, None)
+        if lease is not None:
+            for pool, page in reversed(lease.held):
+                pool.unpin(page)
+
+    def _get(self, lease_id: str) -> _Lease:
+        if lease_id not in self._leases:
+            raise TransferError(f"lease {lease_id} has ended")
+        return self._leases[lease_id]
+
+    def _extend(self, lease: _Lease) -> None:
+        while len(lease.held) < len(lease.hashes):
+            page_hash = lease.hashes[len(lease.held)]
+            found = self._cache.locate(page_hash)
+            if found is None:
+                lease.final = not self._cache.is_computing(page_hash)
+                return
+            pool, page = found
+            pool.pin(page)
+            lease.held.append(found)
+        lease.final = True

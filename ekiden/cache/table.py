@@ -1,0 +1,31 @@
+"""One sequence's view of the cache."""
+
+from array import array
+from collections.abc import Iterable
+
+from ekiden.core.hashing import extend_chain
+from ekiden.core.request import Tokens
+
+
+class PageTable:
+    __slots__ = ("_hashes", "_page_size", "_seed", "_tokens", "computing", "pages", "promised", "published")
+
+    def __init__(self, tokens: Tokens, seed: bytes, hashes: Iterable[bytes], page_size: int) -> None:
+        self._tokens = tokens  # the sequence's own array, which grows
+        self._seed = seed
+        self._hashes = list(hashes)[: len(tokens) // page_size]  # of full pages only
+        self._page_size = page_size
+        self.pages = array("i")
+        self.published = 0  # the first this many pages have their names
+        self.promised: list[bytes] = []
+        self.computing = False  # whether the promised pages come from this worker's steps, or from a pull
+
+    def hashes(self, first_page: int, length: int) -> list[bytes]:
+        """The names of the pages from `first_page` that hold the first `length` tokens."""
+        full, rest = divmod(length, self._page_size)
+        extend_chain(self._hashes, self._seed, self._tokens, length - rest, self._page_size)
+        if not rest:
+            return self._hashes[first_page:full]
+        chain = self._hashes[:full]
+        extend_chain(chain, self._seed, self._tokens, length, self._page_size)
+        return chain[first_page:]

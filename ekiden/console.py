@@ -1,0 +1,56 @@
+"""What every Ekiden process does at its edge: logs, errors and signals."""
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvloop
+
+from ekiden.core.errors import EkidenError
+
+_PACKAGES = ("ekiden", "ekidenctl", "router", "kvtransfer")
+
+
+def configure_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    for name in _PACKAGES:
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except* EkidenError as errors:
+        sys.exit(f"ekiden: {first_error(errors)}")
+
+
+def first_error(error: BaseException) -> BaseException:
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+    """Ctrl-C, SIGTERM and a closed terminal all cancel `main`, which then cleans up."""
+
+    async def supervise() -> None:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(supervise())
+
+
+def settle_garbage_collector() -> None:
+    """Call when start-up is over. A full collection would otherwise walk all it left, between two tokens."""
+    gc.collect()
+    gc.freeze()

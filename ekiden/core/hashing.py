@@ -1,0 +1,25 @@
+"""The one hash chain that names pages, in workers and routers alike.
+
+    seed ── page 0 ── page 1 ── page 2 ── ...        hash = SHA-256(previous hash, the page's tokens)
+
+A hash so names a page's whole prefix, the weights that computed it and the tenant that owns it.
+"""
+
+from hashlib import sha256
+
+from ekiden.core.request import Tokens
+from ekiden.core.runner import ModelIdentity
+
+HASH_BYTES = 32
+
+
+def hash_seed(identity: ModelIdentity, tenant: str) -> bytes:
+    return sha256(repr((identity, tenant)).encode()).digest()
+
+
+def extend_chain(hashes: list[bytes], seed: bytes, tokens: Tokens, length: int, page_size: int) -> None:
+    """Add to `hashes` until they cover `tokens[:length]`. A last page that is part full gets one too."""
+    previous = hashes[-1] if hashes else seed
+    for start in range(len(hashes) * page_size, length, page_size):
+        previous = sha256(previous + tokens[start : min(start + page_size, length)].tobytes()).digest()
+        hashes.append(previous)

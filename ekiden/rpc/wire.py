@@ -1,0 +1,152 @@
+"""The core messages, to and from protobuf."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from typing import Any, TypeVar, cast
+
+from ekiden.core.hashing import HASH_BYTES
+from ekiden.core.layout import CacheLayout
+from ekiden.core.messages import (
+    CacheChanges,
+    Cancel,
+    Command,
+    Hello,
+    Load,
+    Output,
+    Park,
+    Report,
+    Resume,
+    Source,
+    Start,
+    Status,
+)
+from ekiden.core.request import Request, Sampling, token_array
+from ekiden.core.runner import ModelIdentity, RunnerInfo
+from ekiden.core.settings import RoleName
+from ekiden.core.step import Limits
+from ekiden.rpc import worker_pb2 as pb
+
+T = TypeVar("T")
+
+
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
+
+
+def encode_commands(commands: Iterable[Command]) -> pb.Commands:
+    return pb.Commands(commands=map(_encode_command, commands))
+
+
+def decode_commands(message: pb.Commands) -> list[Command]:
+    return [_decode_command(command) for command in message.commands]
+
+
+def encode_hello(hello: Hello) -> pb.News:
+    info = hello.info
+    return pb.News(
+        hello=pb.Hello(
+            id=hello.id,
+            epoch=hello.epoch,
+            role=hello.role,
+            pid=hello.pid,
+            weights=info.identity.weights,
+            vocab_size=info.identity.vocab_size,
+            layout=pb.CacheLayout(**asdict(info.identity.layout)),
+            limits=pb.Limits(**asdict(info.limits)),
+            pages=info.pages,
+            host_pages=info.host_pages,
+        )
+    )
+
+
+def decode_hello(hello: pb.Hello) -> Hello:
+    identity = ModelIdentity(hello.weights, hello.vocab_size, _copy(CacheLayout, hello.layout))
+    info = RunnerInfo(identity, _copy(Limits, hello.limits), hello.pages, hello.host_pages)
+    return Hello(hello.id, hello.epoch, cast(RoleName, hello.role), hello.pid, info)
+
+
+def encode_report(report: Report) -> pb.News:
+    return pb.News(
+        report=pb.Report(
+            number=report.number,
+            commands_seen=report.commands_seen,
+            load=pb.Load(**asdict(report.load)),
+            outputs=[pb.Output(**output._asdict()) for output in report.outputs],
+            device=_encode_changes(report.device),
+            host=_encode_changes(report.host),
+            compilations=report.compilations,
+            pulled_bytes=report.pulled_bytes,
+        )
+    )
+
+
+def decode_report(report: pb.Report) -> Report:
+    return Report(
+        report.number,
+        report.commands_seen,
+        _copy(Load, report.load),
+        [Output(o.id, o.tokens[:], Status(o.status), o.cached_tokens, o.error) for o in report.outputs],
+        _decode_changes(report.device),
+        _decode_changes(report.host),
+        report.compilations,
+        dict(report.pulled_bytes),
+    )
+
+
+def _encode_command(command: Command) -> pb.Command:
+    match command:
+        case Start(request, source, hand_off, held):
+            start = pb.Start(
+                tokens=request.tokens.tobytes(),
+                max_length=request.max_length,
+                sampling=pb.Sampling(**asdict(request.sampling)),
+                stop_tokens=request.stop_tokens,
+                hash_seed=request.hash_seed,
+                page_hashes=b"".join(request.page_hashes),
+                source=pb.Source(**asdict(source)) if source else None,
+                hand_off=hand_off,
+                held=held,
+            )
+            return pb.Command(id=request.id, start=start)
+        case Resume():
+            return pb.Command(id=command.id, resume=pb.Resume(tokens=command.tokens))
+        case Park():
+            return pb.Command(id=command.id, park=pb.Park())
+        case Cancel():
+            return pb.Command(id=command.id, cancel=pb.Cancel())
+
+
+def _decode_command(command: pb.Command) -> Command:
+    match command.WhichOneof("kind"):
+        case "start":
+            start = command.start
+            request = Request(
+                command.id,
+                token_array(start.tokens),
+                start.max_length,
+                _copy(Sampling, start.sampling),
+                frozenset(start.stop_tokens),
+                start.hash_seed,
+                tuple(split_hashes(start.page_hashes)),
+            )
+            source = _copy(Source, start.source) if start.HasField("source") else None
+            return Start(request, source, start.hand_off, start.held)
+        case "resume":
+            return Resume(command.id, command.resume.tokens[:])
+        case "park":
+            return Park(command.id)
+        case "cancel":
+            return Cancel(command.id)
+    raise ValueError(f"request {command.id}: the command is of an unknown kind")
+
+
+def _encode_changes(changes: CacheChanges) -> pb.CacheChanges:
+    return pb.CacheChanges(stored=b"".join(changes.stored), removed=b"".join(changes.removed))
+
+
+def _decode_changes(changes: pb.CacheChanges) -> CacheChanges:
+    return CacheChanges(split_hashes(changes.stored), split_hashes(changes.removed))
+
+
+def _copy(flat_dataclass: type[T], message: object) -> T:
+    return flat_dataclass(*(getattr(message, field.name) for field in fields(cast(Any, flat_dataclass))))

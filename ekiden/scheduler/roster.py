@@ -1,0 +1,66 @@
+"""Which sequences hold pages, and which wait for them."""
+
+from collections import OrderedDict
+
+from ekiden.cache.manager import CacheManager, Reservation
+from ekiden.scheduler.pulls import Pulls
+from ekiden.scheduler.sequence import Sequence
+
+
+class Roster:
+    """Sequences are admitted oldest first and preempted newest first, so the oldest always finishes."""
+
+    def __init__(self, cache: CacheManager, pulls: Pulls, slots: int) -> None:
+        self._cache = cache
+        self._pulls = pulls
+        self._free_slots = list(reversed(range(slots)))
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.admitted: dict[str, Sequence] = {}
+
+    def get(self, request_id: str) -> Sequence | None:
+        return self.admitted.get(request_id) or self.waiting.get(request_id)
+
+    def admit(self, now: float) -> None:
+        """A sequence gets room for all its known tokens at once, so prompts cannot deadlock half done."""
+        if not self._free_slots:
+            return
+        for sequence in list(self.waiting.values()):
+            if sequence.unread or (sequence.held and not sequence.sources):
+                continue  # preempted, and still to learn its last token
+            # A spare page for each running sequence keeps the newcomer from being preempted at once.
+            reservation = self._cache.reserve(
+                sequence.table, len(sequence.tokens), sequence.reusable, spare_pages=len(self.admitted)
+            )
+            if reservation is Reservation.MADE:
+                self._seat(sequence, now)
+            if reservation is Reservation.NO_ROOM or not self._free_slots:
+                return
+
+    def make_room(self, sequence: Sequence, length: int) -> None:
+        """Grow a sequence's table, preempting until it fits or the sequence is itself preempted."""
+        while sequence.slot >= 0 and not self._cache.grow(sequence.table, length):
+            self.requeue(next(reversed(self.admitted.values())))
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Take a sequence's pages away. It will find in the cache, or recompute, what they held."""
+        self.remove(sequence)
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._pulls.abandon(sequence)
+        self.waiting.pop(sequence.id, None)
+        if self.admitted.pop(sequence.id, None):
+            self._cache.release(sequence.table)
+            self._free_slots.append(sequence.slot)
+            sequence.slot = -1
+            sequence.computed = 0
+
+    def _seat(self, sequence: Sequence, now: float) -> None:
+        self.admitted[sequence.id] = self.waiting.pop(sequence.id)
+        sequence.slot = self._free_slots.pop()
+        sequence.computed = sequence.table.published * self._cache.layout.page_size
+        sequence.admissions += 1
+        if sequence.admissions == 1:
+            sequence.cached_tokens = sequence.computed
+        self._pulls.begin(sequence, now)

@@ -1,0 +1,42 @@
+"""A runner, made safe to use from an event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ekiden.core.runner import Frame, Pending, Runner
+from ekiden.core.step import StepPlan, StepResult
+
+T = TypeVar("T")
+
+
+class Device:
+    """Each method takes its place in the device's order when it is called, not when it is awaited.
+
+    Cancelling the future does not take it out again, for the scheduler has counted on it.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._launcher = ThreadPoolExecutor(1, "launch")
+        self._step_waiter = ThreadPoolExecutor(1, "step")
+        self._copy_waiters = ThreadPoolExecutor(4, "copy")
+
+    def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:
+        return self._run(lambda: self._runner.submit(plan), self._step_waiter)
+
+    def read(self, pages: Sequence[int]) -> asyncio.Future[Frame]:
+        """A frame that stays on the device, and that may still be being filled."""
+        return asyncio.wrap_future(self._launcher.submit(self._runner.read_pages, pages))
+
+    def write(self, pages: Sequence[int], frame: Frame) -> asyncio.Future[object]:
+        return self._run(lambda: self._runner.write_pages(pages, frame), self._copy_waiters)
+
+    def close(self) -> None:
+        for executor in (self._launcher, self._step_waiter, self._copy_waiters):
+            executor.shutdown(wait=False)
+
+    def _run(self, launch: Callable[[], Pending[T]], waiter: ThreadPoolExecutor) -> asyncio.Future[T]:
+        launched = self._launcher.submit(launch)
+        return asyncio.get_running_loop().run_in_executor(waiter, lambda: launched.result()())

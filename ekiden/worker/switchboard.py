@@ -1,0 +1,67 @@
+"""Shares one scheduler among any number of routers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ekiden.core.messages import CacheChanges, Cancel, Command, Load, Output, Report, Start
+from ekiden.scheduler.scheduler import Scheduler
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One router's connection."""
+
+    deliver: Callable[[Report], None]
+    reports: int = 0
+    commands_seen: int = 0
+    told: tuple[int, Load] | None = None
+    outputs: list[Output] = field(default_factory=list)
+
+
+class Switchboard:
+    """Every router hears of the cache and the load. Only a request's own router hears its tokens."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._lines: list[Line] = []
+        self._owners: dict[str, Line] = {}
+
+    def connect(self, deliver: Callable[[Report], None]) -> Line:
+        self._lines.append(Line(deliver))
+        return self._lines[-1]
+
+    def disconnect(self, line: Line, now: float) -> None:
+        self.receive(line, [Cancel(key) for key, owner in self._owners.items() if owner is line], now)
+        self._lines.remove(line)
+
+    def receive(self, line: Line, commands: Iterable[Command], now: float) -> None:
+        for command in commands:
+            line.commands_seen += 1
+            if isinstance(command, Start):
+                self._owners[command.request.id] = line
+            elif isinstance(command, Cancel):
+                self._owners.pop(command.id, None)
+            self._scheduler.handle(command, now)
+
+    def report(self, compilations: int, pulled_bytes: Mapping[str, int]) -> None:
+        """Send each router what is new to it, if anything is."""
+        for output in self._scheduler.take_outputs():
+            if owner := self._owners.get(output.id):
+                owner.outputs.append(output)
+                if output.status.final:
+                    del self._owners[output.id]
+        cache, load = self._scheduler.cache, self._scheduler.load()
+        changes = cache.device.take_changes(), cache.host.take_changes()
+        for line in self._lines:
+            tiers: tuple[CacheChanges, CacheChanges] = (
+                changes if line.reports else (cache.device.contents(), cache.host.contents())
+            )
+            if line.outputs or any(tiers) or pulled_bytes or line.told != (line.commands_seen, load):
+                outputs, line.outputs = line.outputs, []
+                line.deliver(
+                    Report(
+                        line.reports, line.commands_seen, load, outputs, *tiers, compilations, pulled_bytes
+                    )
+                )
+                line.reports += 1
+                line.told = (line.commands_seen, load)

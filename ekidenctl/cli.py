@@ -1,0 +1,73 @@
+"""The `ekiden` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ekiden.console import configure_logging, plain_errors, run_until_signalled
+
+app = typer.Typer(
+    help="Serve a language model from separate prefill and decode pools.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A YAML config.")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")]
+
+
+class RoleOption(StrEnum):
+    prefill = "prefill"
+    decode = "decode"
+
+
+@app.command()
+def serve(
+    config: ConfigFile = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    port: Port = None,
+) -> None:
+    """Start the router and both pools, on Ray."""
+    from ekiden.config.load import load_config
+    from ekidenctl.pools.serve import serve
+
+    serve(load_config(config, model=model, port=port))
+
+
+@app.command()
+def worker(
+    role: Annotated[list[RoleOption], typer.Option(help="Repeat it for several workers in one process.")],
+    config: ConfigFile = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Port = None,
+) -> None:
+    """Run a worker, with no Ray."""
+    from ekiden.worker.command import run_worker
+    from ekidenctl.parts import PARTS
+
+    run_worker(
+        config, ["prefill" if one is RoleOption.prefill else "decode" for one in role], host, port, PARTS
+    )
+
+
+@app.command()
+def router(config: ConfigFile = None, port: Port = None) -> None:
+    """Run a router, with no Ray. It finds workers through `worker_addresses`."""
+    from functools import partial
+
+    from ekiden.config.load import load_config
+    from router.discovery import resolve
+    from router.server import serve_router
+
+    settings = load_config(config)
+    names = settings.worker_addresses or settings.default_worker_addresses()
+    run_until_signalled(serve_router(load_config(config, port=port), partial(resolve, names)))
+
+
+def main() -> None:
+    configure_logging()
+    with plain_errors():
+        app()

@@ -1,0 +1,92 @@
+"""Keeps the router and every group of workers running."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from time import monotonic
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ekiden.config.schema import Config
+from ekiden.config.topology import Group
+from ekiden.core.errors import EkidenError
+from ekidenctl.pools.actors import RouterActor, WorkerActor
+from ekidenctl.pools.resources import actor_options, check_capacity
+
+log = logging.getLogger(__name__)
+
+_MAX_BACKOFF_S = 60
+
+
+class Controller:
+    """A failure before the first start is the config's, and fatal. After it, processes are restarted."""
+
+    def __init__(self, config: Config, groups: list[Group]) -> None:
+        self._config = config
+        self._groups = groups
+        self._addresses: dict[Group, list[str]] = {}
+        self._router: Any = None
+
+    async def run(self) -> None:
+        check_capacity(self._config, self._groups)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_alive("the router", self._run_router))
+            for group in self._groups:
+                tasks.create_task(self._keep_alive(group.name, partial(self._run_group, group)))
+
+    async def _keep_alive(self, name: str, run: Callable[[], Awaitable[None]]) -> None:
+        backoff_s = 0.5
+        while True:
+            started = monotonic()
+            try:
+                await run()
+            except RayError as error:
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                if not self._has_started:
+                    message = (
+                        str(cause) if isinstance(cause, EkidenError) else f"{name} did not start: {error}"
+                    )
+                    raise EkidenError(message) from None
+                log.warning("%s has stopped, and will be restarted: %s", name, str(cause).partition("\n")[0])
+            backoff_s = (
+                1 if monotonic() - started > 2 * _MAX_BACKOFF_S else min(2 * backoff_s, _MAX_BACKOFF_S)
+            )
+            await asyncio.sleep(backoff_s)
+
+    async def _run_router(self) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        with _actor(RouterActor, {"scheduling_strategy": here}, self._config) as self._router:
+            self._announce()
+            await self._router.ended.remote()
+
+    async def _run_group(self, group: Group) -> None:
+        options = {"scheduling_strategy": "SPREAD", **actor_options(self._config, group)}
+        engines = sum(len(group.members) for group in self._groups)
+        with _actor(WorkerActor, options, self._config, group, -(-engines // len(ray.nodes()))) as actor:
+            self._addresses[group] = await actor.addresses.remote()
+            self._announce()
+            await actor.ended.remote()
+
+    @property
+    def _has_started(self) -> bool:
+        return len(self._addresses) == len(self._groups)
+
+    def _announce(self) -> None:
+        """The first time, only when all are up, so that `/ready` means the cluster that was asked for."""
+        if self._has_started:
+            self._router.set_addresses.remote(set(chain(*self._addresses.values())))
+
+
+@contextmanager
+def _actor(kind: type, options: dict[str, Any], *arguments: object) -> Iterator[Any]:
+    actor: Any = ray.remote(kind).options(num_cpus=0, max_concurrency=2, **options).remote(*arguments)
+    try:
+        yield actor
+    finally:
+        ray.kill(actor)

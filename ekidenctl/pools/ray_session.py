@@ -1,0 +1,38 @@
+"""Starting Ray, or joining it."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ekiden.core.errors import EkidenError
+
+_OBJECT_STORE_BYTES = 80 << 20  # the least that Ray accepts; nothing is stored there
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[None]:
+    """With no address, a Ray of our own, which ends with the session. Ray must not be imported before."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # which would also probe cloud metadata addresses
+    os.environ["RAY_DEDUP_LOGS"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps every port on loopback, on Linux too
+    import ray
+
+    try:
+        if address is None:
+            ray.init(
+                address="local",
+                num_cpus=0,  # or Ray would start an idle process for each core
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        else:
+            try:
+                ray.init(address=address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise EkidenError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+    finally:
+        ray.shutdown()

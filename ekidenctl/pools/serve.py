@@ -1,0 +1,39 @@
+"""The whole cluster, from one config."""
+
+import logging
+import signal
+from pathlib import Path
+
+from ekiden.config.schema import Config
+from ekiden.config.topology import plan_groups
+from ekiden.console import run_until_signalled
+from ekiden.models.source import fetch
+from ekiden.models.spec import read_spec
+from ekidenctl.pools.ray_session import ray_session
+from router.port import listen
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config) -> None:
+    # What can be found wrong without Ray is found first, in a second rather than in twenty.
+    groups = plan_groups(config)
+    listen(config.host, config.port).close()
+    read_spec(fetch(config.model, weights=False))
+    if config.ray_address is None:
+        fetch(config.model, weights=True)  # once, with a progress bar, rather than by every worker
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    log.info("Starting Ray" if config.ray_address is None else f"Joining Ray at {config.ray_address}")
+    with ray_session(config.ray_address):
+        from ekidenctl.pools.controller import Controller
+
+        run_until_signalled(Controller(_with_absolute_paths(config), groups).run())
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Ray's processes may have another working directory."""
+    paths = {"model": config.model, "tokenizer": config.tokenizer}
+    folders = {key: str(Path(path).resolve()) for key, path in paths.items() if path and Path(path).is_dir()}
+    return config.model_copy(update={**folders, "served_name": config.served_name or config.model})

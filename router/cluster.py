@@ -1,0 +1,156 @@
+"""Connects the policy to the world: HTTP requests on one side, workers' links on the other."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from itertools import count
+from uuid import uuid4
+
+from prometheus_client import CollectorRegistry
+
+from ekiden.core.messages import Hello, Report
+from router.generation import Job, JobError, Progress
+from router.link import Link
+from router.metrics import ClusterMetrics
+from router.policy.dispatcher import Dispatcher, Send
+from router.policy.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+_DISCOVERY_PERIOD_S = 0.5
+
+
+class Mailbox:
+    """A job's news. What the client has not read yet is merged, so it holds at most the job's tokens."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self.close = close
+        self._progress: Progress | None = None
+        self._error: JobError | None = None
+        self._arrived = asyncio.Event()
+
+    def put(self, news: Progress | JobError) -> None:
+        if isinstance(news, JobError):
+            self._error = news
+        elif self._progress:
+            self._progress = replace(news, tokens=[*self._progress.tokens, *news.tokens])
+        else:
+            self._progress = news
+        self._arrived.set()
+
+    async def next(self) -> Progress:
+        while self._progress is None:
+            if self._error:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+        progress, self._progress = self._progress, None
+        return progress
+
+
+class Cluster:
+    """The API's `Backend`."""
+
+    def __init__(self, vocab_size: int, max_queue: int, registry: CollectorRegistry) -> None:
+        self._fleet = Fleet(vocab_size)
+        self._dispatcher = Dispatcher(self._fleet, uuid4().hex[:12], max_queue)
+        self._metrics = ClusterMetrics(registry, self._fleet)
+        self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._keys = count()
+        self._has_been_ready = False
+
+    async def run(self, discover: Callable[[], Awaitable[set[str]]]) -> None:
+        """Keep a link to every address that `discover` gives, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                addresses = await discover()
+                for address in addresses - self._links.keys():
+                    link = Link(address, self)
+                    self._links[address] = link, tasks.create_task(link.run())
+                # A live worker stays, so that a hiccup in DNS costs no streams.
+                for address in self._links.keys() - addresses - self._fleet.workers.keys():
+                    self._links.pop(address)[1].cancel()
+                await asyncio.sleep(_DISCOVERY_PERIOD_S)
+
+    @property
+    def unready_reason(self) -> str | None:
+        if not self._fleet.ready("decode"):
+            problems = [
+                f" {w.id} is not used: {w.problem}." for w in self._fleet.workers.values() if w.problem
+            ]
+            return "No decode worker is ready." + "".join(problems)
+        self._has_been_ready = self._has_been_ready or all(link.tried for link, _ in self._links.values())
+        return None if self._has_been_ready else "Still connecting to the workers."
+
+    @property
+    def max_context(self) -> int:
+        return min((worker.hello.info.limits.max_context for worker in self._fleet.ready()), default=0)
+
+    def generate(self, job: Job) -> Mailbox:
+        key = next(self._keys)
+        self._dispatcher.submit(key, job)
+        self._mailboxes[key] = mailbox = Mailbox(lambda: self._close(key))
+        self._act()
+        return mailbox
+
+    def drain(self, worker_id: str) -> bool:
+        workers = [worker for worker in self._fleet.workers.values() if worker.id == worker_id]
+        for worker in workers:
+            self._dispatcher.drain(worker)
+        self._act()
+        return bool(workers)
+
+    def describe_workers(self) -> list[dict[str, object]]:
+        return [
+            {
+                "id": worker.id,
+                "role": worker.role,
+                "state": worker.state,
+                "problem": worker.problem or None,
+                "address": worker.address,
+                "pid": worker.hello.pid,
+                "running": worker.load.running,
+                "waiting": worker.load.waiting,
+                "leases": worker.load.leases,
+                "pages_in_use": worker.load.pages_in_use,
+                "pages": worker.hello.info.pages,
+                "host_pages": worker.hello.info.host_pages,
+                "compilations": worker.compilations,
+            }
+            for worker in sorted(self._fleet.workers.values(), key=lambda worker: worker.id)
+        ]
+
+    def on_hello(self, address: str, hello: Hello) -> bool:
+        if any(worker.hello.epoch == hello.epoch for worker in self._fleet.workers.values()):
+            return False  # the same worker, at a second address
+        worker = self._fleet.add(address, hello)
+        if worker.problem:
+            log.error("%s is not used: %s", worker.id, worker.problem)
+        else:
+            log.info("%s joined from %s", worker.id, address)
+        return True
+
+    def on_report(self, address: str, report: Report) -> None:
+        self._metrics.count(report)
+        self._dispatcher.on_report(self._fleet.workers[address], report)
+        self._act()
+
+    def on_lost(self, address: str) -> None:
+        worker = self._fleet.workers[address]
+        log.info("%s left", worker.id)
+        self._dispatcher.on_worker_lost(worker)
+        self._act()
+
+    def _close(self, key: int) -> None:
+        if self._mailboxes.pop(key, None):
+            self._dispatcher.cancel(key)
+            self._act()
+
+    def _act(self) -> None:
+        for effect in self._dispatcher.take_effects():
+            if isinstance(effect, Send):
+                self._links[effect.worker.address][0].send(effect.command)
+            else:
+                self._mailboxes[effect.key].put(effect.news)

@@ -1,0 +1,88 @@
+"""The router's one connection to a worker."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+import grpc
+
+from ekiden.core.messages import Command, Hello, Report
+from ekiden.rpc import wire, worker_pb2, worker_pb2_grpc
+from ekiden.rpc.channels import open_channel
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+_GREETING_TIMEOUT_S = 5
+_COMMANDS_PER_MESSAGE = 16  # prompts of a million tokens stay below the message limit
+
+Call = grpc.aio.StreamStreamCall
+
+
+class Listener(Protocol):
+    def on_hello(self, address: str, hello: Hello) -> bool:
+        """Whether to keep the connection."""
+
+    def on_report(self, address: str, report: Report) -> None: ...
+
+    def on_lost(self, address: str) -> None: ...
+
+
+class Link:
+    """It reconnects for ever. Each connection starts from nothing, with the worker's whole cache."""
+
+    def __init__(self, address: str, listener: Listener) -> None:
+        self.address = address
+        self.tried = False
+        self._listener = listener
+        self._outbox: list[Command] = []
+        self._has_mail = asyncio.Event()
+
+    def send(self, command: Command) -> None:
+        self._outbox.append(command)
+        self._has_mail.set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                async with open_channel(self.address) as channel:
+                    await self._converse(worker_pb2_grpc.WorkerStub(channel).Connect())
+            except (grpc.aio.AioRpcError, TimeoutError) as error:
+                log.debug("no connection to %s: %s", self.address, error)
+            self.tried = True
+            await asyncio.sleep(_RETRY_S)
+
+    async def _converse(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
+        news = aiter(call)
+        async with asyncio.timeout(_GREETING_TIMEOUT_S):
+            greeting = await anext(news, None)
+        if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
+            return
+        self.tried = True
+        writer = asyncio.create_task(self._write(call))
+        try:
+            expected = 0
+            async for message in news:
+                if message.report.number != expected:
+                    log.warning("reports from %s were lost; connecting afresh", self.address)
+                    return
+                expected += 1
+                self._listener.on_report(self.address, wire.decode_report(message.report))
+        finally:
+            writer.cancel()
+            self._listener.on_lost(self.address)
+            self._outbox.clear()
+
+    async def _write(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
+        try:
+            while True:
+                await self._has_mail.wait()
+                self._has_mail.clear()
+                while self._outbox:
+                    batch, self._outbox = (
+                        self._outbox[:_COMMANDS_PER_MESSAGE],
+                        self._outbox[_COMMANDS_PER_MESSAGE:],
+                    )
+                    await call.write(wire.encode_commands(batch))
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return  # the call has ended, and the reader is told too

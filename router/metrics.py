@@ -1,0 +1,38 @@
+"""Prometheus metrics about the workers. Those about requests are in `router.api`."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter
+from prometheus_client.core import GaugeMetricFamily
+
+from ekiden.core.messages import Report
+from router.policy.fleet import Fleet, Worker
+
+_GAUGES: dict[str, tuple[str, Callable[[Worker], int]]] = {
+    "running": ("Sequences that hold pages", lambda worker: worker.load.running),
+    "waiting": ("Sequences that wait for pages", lambda worker: worker.load.waiting),
+    "pages_in_use": ("Device pages held by sequences and leases", lambda worker: worker.load.pages_in_use),
+    "pages": ("Device pages in all", lambda worker: worker.hello.info.pages),
+    "compilations": ("Programs compiled or loaded", lambda worker: worker.compilations),
+}
+
+
+class ClusterMetrics:
+    def __init__(self, registry: CollectorRegistry, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._transfer_bytes = Counter(
+            "ekiden_kv_transfer_bytes", "KV that workers have pulled", ["transport"], registry=registry
+        )
+        self._transfer_bytes.labels("grpc")
+        registry.register(self)
+
+    def count(self, report: Report) -> None:
+        for transport, pulled in report.pulled_bytes.items():
+            self._transfer_bytes.labels(transport).inc(pulled)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, (description, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"ekiden_worker_{name}", description, labels=["worker", "role"])
+            for worker in list(self._fleet.workers.values()):
+                gauge.add_metric([worker.id, worker.role], read(worker))
+            yield gauge

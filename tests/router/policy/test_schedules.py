@@ -1,0 +1,91 @@
+"""Seeded storms of requests and faults. No job may hang or get a wrong token, and no page may leak."""
+
+import random
+
+import pytest
+
+from decode_worker.role import DecodeRole
+from router.generation import JobError
+from tests.support.checksum_runner import POISON, continuation
+from tests.support.toy_cluster import TIMEOUT_S, SeveralSteps, ToyCluster
+
+
+class Storm:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.cluster = ToyCluster(
+            rng,
+            prefill=rng.choice([0, 1, 2]),
+            decode=rng.choice([1, 2, 3]),
+            decode_role=rng.choice([DecodeRole, SeveralSteps]),
+            pages=rng.choice([16, 24, 64]),
+            host_pages=rng.choice([0, 3, 40]),
+        )
+        self.histories = [[rng.randrange(100) for _ in range(44)] for _ in range(3)]
+        self.expected, self.may_be_cut, self.kills = {}, set(), 0
+
+    def submit(self):
+        rng = self.rng
+        prompt = rng.choice(self.histories)[: rng.randint(1, 40)] + [7] * rng.choice([0, 0, 1, 4])
+        job = {
+            "max_tokens": rng.choice([1, 2, 5, 20]),
+            "seed": rng.randrange(2),
+            "stop_tokens": rng.choice([(), range(30)]),
+        }
+        if rng.random() < 0.03:
+            self.expected[self.cluster.submit([POISON, *prompt[1:]], **job)] = None
+            return
+        self.expected[self.cluster.submit(prompt, **job)] = reply = continuation(prompt, **job)
+        self.histories.append(prompt + reply)
+
+    def cancel(self):
+        if self.expected:
+            key = self.rng.choice(list(self.expected)[-8:])
+            self.may_be_cut.add(key)
+            self.cluster.dispatcher.cancel(key)
+
+    def replace_worker(self):
+        worker = self.rng.choice(list(self.cluster.workers.values()))
+        self.cluster.add(worker.view.role)
+        self.cluster.kill(worker.name)
+        self.kills += 1
+
+    def drain(self):
+        if len(decoders := self.cluster.fleet.ready("decode")) and len(self.cluster.workers) < 7:
+            self.cluster.add("decode")
+            self.cluster.dispatcher.drain(self.rng.choice(decoders))
+
+    def break_pull(self):
+        for worker in self.cluster.workers.values():
+            if worker.pulls:
+                worker.break_pull(self.rng.choice(list(worker.pulls)))
+
+    def pause(self):
+        self.cluster.now += TIMEOUT_S * self.rng.choice([0.6, 1.1])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_job_gets_its_own_tokens_and_nothing_leaks(seed):
+    storm = Storm(seed)
+    cluster, rng = storm.cluster, storm.rng
+    events = [storm.submit, storm.cancel, storm.break_pull, storm.pause, storm.drain, storm.replace_worker]
+    for event in rng.choices(events, [24, 4, 3, 2, 1, 1], k=40):
+        event()
+        cluster.settle()
+        for _ in range(rng.choice([0, 3, 20])):
+            cluster.step()
+    cluster.run()
+
+    for key, expected in storm.expected.items():
+        tokens, news = cluster.tokens(key), cluster.news[key]
+        assert tokens == (expected or [])[: len(tokens)]
+        if key in storm.may_be_cut:
+            continue
+        if isinstance(news[-1], JobError):
+            assert ("not finite" in str(news[-1]) and expected is None) or (
+                "workers died" in str(news[-1]) and storm.kills >= 3
+            )
+        else:
+            assert tokens == expected
+            assert [bool(progress.finish) for progress in news] == [False] * (len(news) - 1) + [True]
+    cluster.check_at_rest()

@@ -1,0 +1,213 @@
+"""The real dispatcher, switchboards and schedulers over checksum runners, with no I/O.
+
+Every message, step result and frame is an event that waits until the test lets it happen, so a
+seed picks one of all the orders that a real cluster could see.
+"""
+
+from collections import Counter, defaultdict, deque
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from decode_worker.role import DecodeRole
+from ekiden.core.errors import TransferError
+from ekiden.core.messages import Hello
+from ekiden.core.request import Sampling, token_array
+from ekiden.scheduler.pulls import HOST_TIER, StartPull
+from ekiden.scheduler.scheduler import Scheduler
+from ekiden.worker.switchboard import Switchboard
+from prefill_worker.role import PrefillRole
+from router.generation import Job, JobError
+from router.policy.dispatcher import Dispatcher, Send
+from router.policy.fleet import Fleet
+from tests.support.checksum_runner import VOCAB_SIZE, ChecksumRunner, checksum_info
+
+TIMEOUT_S = 30
+
+
+class SeveralSteps(DecodeRole):
+    def fill(self, runnable, limits, now):
+        fill = super().fill(runnable, limits, now)
+        return fill._replace(steps=3) if all(sequence.gap == 1 for sequence in runnable) else fill
+
+
+class ToyWorker:
+    def __init__(self, cluster, name, role, info):
+        self.cluster, self.name = cluster, name
+        self.runner = ChecksumRunner(info, role.shapes(info.limits))
+        self.scheduler = Scheduler(info, role, TIMEOUT_S)
+        self.switchboard = Switchboard(self.scheduler)
+        self.commands, self.reports, self.results, self.backups = deque(), deque(), deque(), deque()
+        self.line = self.switchboard.connect(self.reports.append)
+        self.host = np.full(info.identity.layout.frame_shape(info.host_pages), -9, np.int32)
+        self.pulls = {}  # id: generator
+        self.pulled_pages = Counter()
+        self.view = cluster.fleet.add(name, Hello(name, name, role.name, 0, info))
+        self.advance()
+
+    def events(self):
+        queues = {self.take_command: self.commands, self.send_report: self.reports}
+        queues |= {self.finish_step: self.results, self.finish_backup: self.backups}
+        return [event for event, queue in queues.items() if queue] + [
+            partial(self.continue_pull, pull_id) for pull_id in self.pulls
+        ]
+
+    def take_command(self):
+        self.switchboard.receive(self.line, [self.commands.popleft()], self.cluster.now)
+
+    def send_report(self):
+        self.cluster.dispatcher.on_report(self.view, self.reports.popleft())
+
+    def finish_step(self):
+        self.scheduler.apply(self.results.popleft()(), self.cluster.now)
+
+    def finish_backup(self):
+        backup, frame = self.backups.popleft()
+        self.host[list(backup.host_pages)] = frame
+        self.scheduler.cache.spill.finish(backup)
+
+    def continue_pull(self, pull_id):
+        try:
+            next(self.pulls[pull_id])
+        except (StopIteration, TransferError):
+            self.break_pull(pull_id)
+
+    def break_pull(self, pull_id):
+        self.pulls.pop(pull_id).close()
+        self.scheduler.pulls.end(pull_id, self.cluster.now)
+
+    def advance(self):
+        scheduler, now = self.scheduler, self.cluster.now
+        scheduler.tick(now)
+        for backup in scheduler.cache.spill.take_backups():
+            self.backups.append((backup, self.runner.read_pages(backup.device_pages)))
+        while len(self.results) < 2 and (plan := scheduler.plan(now)):
+            self.results.append(self.runner.submit(plan))
+        for order in scheduler.pulls.take_orders():
+            # A stopped pull is left running, as if its frames were already on the wire.
+            if isinstance(order, StartPull):
+                self.pulls[order.id] = self._pull(order)
+        self.switchboard.report(0, {})
+
+    def _pull(self, pull):
+        cluster, local = self.cluster, pull.source.worker == HOST_TIER
+        peer = self if local else cluster.workers.get(pull.source.address)
+        if peer is None:
+            return
+        leases, lease_id, first = peer.scheduler.leases, f"{self.name}/{pull.id}", 0
+        leases.open(lease_id, pull.hashes, cluster.now)
+        try:
+            while peer.name in cluster.workers:
+                offer = leases.offer(lease_id)
+                if offer.pages > first:
+                    size = self.scheduler.cache.layout.next_frame(min(2, offer.pages - first))
+                    places = leases.locate(lease_id, first, size, cluster.now)
+                    frame = [peer.runner.read_pages([page])[0] if on else peer.host[page] for on, page in places]
+                    frame = np.stack(frame)
+                    yield
+                    self.runner.write_pages(self.scheduler.pulls.land(pull.id, size, cluster.now), frame)
+                    self.pulled_pages["host" if local else peer.name] += size
+                    first += size
+                elif offer.final:
+                    return
+                yield
+        finally:
+            leases.release(lease_id)
+
+    def check_pages(self):
+        """Each page is pinned exactly as often as tables, leases and backups hold it."""
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        holds = {cache.device: Counter(), cache.host: Counter()}
+        for sequence in scheduler._roster.admitted.values():
+            holds[cache.device].update(sequence.table.pages)
+        for lease in scheduler.leases._leases.values():
+            for pool, page in lease.held:
+                holds[pool][page] += 1
+        for backup, _ in self.backups:
+            holds[cache.host].update(backup.host_pages)
+        for pool, held in holds.items():
+            assert {page: pins for page, pins in enumerate(pool._pins) if pins} == held
+            assert pool.in_use == len(held)
+
+
+class ToyCluster:
+    def __init__(self, rng, prefill=1, decode=1, decode_role=DecodeRole, max_queue=1000, **info):
+        self.rng, self.now = rng, 0.0
+        self.fleet = Fleet(VOCAB_SIZE)
+        self.dispatcher = Dispatcher(self.fleet, "router", max_queue)
+        self.workers = {}
+        self.news = defaultdict(list)
+        self._info = info
+        self._roles = {"prefill": PrefillRole, "decode": decode_role}
+        self._numbers = defaultdict(count)
+        for role in ["prefill"] * prefill + ["decode"] * decode:
+            self.add(role)
+
+    def add(self, role, **info):
+        name = f"{role}-{next(self._numbers[role])}"
+        self.workers[name] = ToyWorker(self, name, self._roles[role](), checksum_info(**self._info | info))
+        return self.workers[name]
+
+    def kill(self, name):
+        worker = self.workers.pop(name)
+        for pull in worker.pulls.values():
+            pull.close()
+        self.dispatcher.on_worker_lost(worker.view)
+        self.settle()
+
+    def submit(self, prompt, max_tokens, seed=0, stop_tokens=(), tenant=""):
+        key = next(self._numbers["job"])
+        job = Job(token_array(prompt), max_tokens, Sampling(seed=seed), frozenset(stop_tokens), tenant)
+        self.dispatcher.submit(key, job)
+        self.settle()
+        return key
+
+    def complete(self, prompt, max_tokens, **options):
+        """Run one job to its end, and give its last progress with all its tokens."""
+        key = self.submit(prompt, max_tokens, **options)
+        self.run()
+        return self.tokens(key), self.news[key][-1]
+
+    def tokens(self, key):
+        return [token for news in self.news[key] if not isinstance(news, JobError) for token in news.tokens]
+
+    def step(self):
+        events = [event for worker in self.workers.values() for event in worker.events()]
+        if events:
+            self.rng.choice(events)()
+            self.settle()
+        return bool(events)
+
+    def run(self, until=lambda: False):
+        for _ in range(100_000):
+            if until() or not self.step():
+                return
+        raise AssertionError("the cluster does not come to rest")
+
+    def settle(self):
+        for effect in self.dispatcher.take_effects():
+            if isinstance(effect, Send):
+                self.workers[effect.worker.address].commands.append(effect.command)
+            else:
+                self.news[effect.key].append(effect.news)
+        for worker in self.workers.values():
+            worker.advance()
+            worker.check_pages()
+
+    def check_at_rest(self):
+        """Nothing is held anywhere, and the router's index is exactly the workers' caches."""
+        assert not self.dispatcher._legs
+        assert not self.dispatcher._flights
+        cached = {"device": set(), "host": set()}
+        for name, worker in self.workers.items():
+            cache = worker.scheduler.cache
+            assert worker.view.load == worker.scheduler.load() == type(worker.view.load)()
+            assert worker.view.sequences == cache.host.in_use == 0
+            assert not cache._promises
+            assert not worker.switchboard._owners
+            for page_hash in cache.device.contents().stored:
+                assert self.fleet.index.match([page_hash])[name].on_device == 1
+            for tier, names in cached.items():
+                names.update(getattr(cache, tier).contents().stored)
+        assert len(self.fleet.index) == sum(map(len, cached.values()))
