@@ -42,6 +42,7 @@ class Config(Section):
     tokenizer: Text | None = None
     served_name: Text | None = None
     hardware: Hardware = "auto"
+    devices_per_host: int | None = Field(default=None, ge=1, le=4096)
     kernels: Kernels = "auto"
     dtype: Dtype = "auto"
     quantization: Literal["auto"] = "auto"
@@ -59,7 +60,7 @@ class Config(Section):
     prefill: Pool = Pool()
     decode: DecodePool = DecodePool()
     remote_prefill: Literal["auto", "always"] = "auto"
-    kv_transfer: Literal["grpc"] = "grpc"
+    kv_transfer: Literal["grpc", "dcn", "ici"] = "grpc"
     transfer_timeout_s: Positive = 30
     runner: Literal["jax"] = "jax"
     time_scale: Positive = 1

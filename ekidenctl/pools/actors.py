@@ -55,11 +55,11 @@ class RouterActor(_Actor):
     def __init__(self, config: Config) -> None:
         from router.server import serve_router
 
+        async def discover() -> set[str]:  # not a method: Ray would run all of them on one event loop
+            return self._addresses
+
         self._addresses: set[str] = set()
-        self._launch(serve_router(config, self._discover))
+        self._launch(serve_router(config, discover))
 
     def set_addresses(self, addresses: set[str]) -> None:
         self._addresses = addresses
-
-    async def _discover(self) -> set[str]:
-        return self._addresses

@@ -1,0 +1,107 @@
+"""Real worker servers, gRPC sockets and the router's cluster, on one event loop in the test's process."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from prometheus_client import CollectorRegistry
+
+from decode_worker.role import DecodeRole
+from ekiden.core.messages import Load
+from ekiden.core.request import Sampling, token_array
+from ekiden.scheduler.scheduler import Scheduler
+from ekiden.worker.server import WorkerServer
+from kvtransfer.grpc_transport import GrpcTransport
+from prefill_worker.role import PrefillRole
+from router.cluster import Cluster
+from router.generation import Job
+from tests.support.checksum_runner import VOCAB_SIZE, ChecksumRunner, checksum_info
+
+ROLES = {"prefill": PrefillRole(), "decode": DecodeRole()}
+
+
+def checksum_runner(role, **info):
+    info = checksum_info(**info)
+    return ChecksumRunner(info, ROLES[role].shapes(info.limits))
+
+
+async def eventually(condition, timeout_s=20):
+    async with asyncio.timeout(timeout_s):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class LocalCluster:
+    def __init__(self, vocab_size, timeout_s):
+        self.registry = CollectorRegistry()
+        self.router = Cluster(vocab_size, 1000, self.registry)
+        self.schedulers, self.addresses, self.tasks = {}, {}, {}
+        self._timeout_s = timeout_s
+        self.tasks["router"] = asyncio.create_task(self.router.run(self._discover))
+
+    async def add(self, name, runner, transport=None):
+        """The name starts with the role, as in "decode-0". Call `connected` after the last."""
+        server = WorkerServer(name, "127.0.0.1", 0)
+        self.schedulers[name] = Scheduler(runner.info, ROLES[name.partition("-")[0]], self._timeout_s)
+        run = server.run(self.schedulers[name], runner, transport or GrpcTransport())
+        self.tasks[name] = asyncio.create_task(run)
+        await server.started.wait()
+        self.addresses[name] = server.address
+
+    async def connected(self):
+        await eventually(lambda: len(self.router.describe_workers()) == len(self.addresses))
+
+    async def stop(self, name):
+        self.addresses.pop(name, None)
+        self.schedulers.pop(name, None)
+        task = self.tasks.pop(name)
+        task.cancel()
+        [outcome] = await asyncio.gather(task, return_exceptions=True)
+        if isinstance(outcome, Exception):
+            raise outcome
+
+    def generate(self, prompt, max_tokens, sampling=None, tenant=""):
+        return self.router.generate(
+            Job(token_array(prompt), max_tokens, sampling or Sampling(), frozenset(), tenant)
+        )
+
+    async def complete(self, prompt, max_tokens, **options):
+        return await self.finish(self.generate(prompt, max_tokens, **options))
+
+    async def finish(self, generation):
+        """The tokens still to come, and the last progress."""
+        tokens = []
+        try:
+            async with asyncio.timeout(60):
+                while True:
+                    progress = await generation.next()
+                    tokens += progress.tokens
+                    if progress.finish:
+                        return tokens, progress
+        finally:
+            generation.close()
+
+    async def idle(self):
+        await eventually(lambda: all(scheduler.load() == Load() for scheduler in self.schedulers.values()))
+
+    def pulled_bytes(self, transport):
+        return self.registry.get_sample_value("ekiden_kv_transfer_bytes_total", {"transport": transport}) or 0
+
+    async def _discover(self):
+        await eventually(lambda: self.addresses)
+        return set(self.addresses.values())
+
+
+@asynccontextmanager
+async def local_cluster(runners, transports=None, timeout_s=30):
+    """`runners` and `transports` are by worker name. On leaving, no page or lease may be left."""
+    vocab_size = next((runner.info.identity.vocab_size for runner in runners.values()), VOCAB_SIZE)
+    cluster = LocalCluster(vocab_size, timeout_s)
+    try:
+        for name, runner in runners.items():
+            await cluster.add(name, runner, (transports or {}).get(name))
+        await cluster.connected()
+        yield cluster
+        await cluster.idle()
+    finally:
+        for name in list(cluster.tasks):
+            await cluster.stop(name)
