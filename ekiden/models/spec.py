@@ -149,9 +149,9 @@ def _refuse_unsupported_options(config: _Json, family: Family) -> None:
 
 def _rope(config: _Json, positions: int) -> Rope:
     given = _without_nulls(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    if given.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+    if (config | given).get("partial_rotary_factor", 1) != 1:
         raise _unsupported("partial_rotary_factor", "RoPE over whole heads")
-    theta = float(given.get("rope_theta", config.get("rope_theta", 10_000)))
+    theta = float((config | given).get("rope_theta", 10_000))
     original = _size(given | config, "original_max_position_embeddings", positions)
     match given.get("rope_type", given.get("type", "default")):
         case "default":

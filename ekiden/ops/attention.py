@@ -16,6 +16,9 @@ Plan = TypeVar("Plan")
 class Attention(Protocol[Plan]):
     """One device's share of one layer. Its methods run under `shard_map` and see local heads only."""
 
+    @property
+    def layout(self) -> CacheLayout: ...
+
     def pool_shape(self, pages: int) -> tuple[int, ...]:
         """Pages come first. The other axes are the form's own affair."""
 

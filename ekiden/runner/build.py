@@ -20,6 +20,7 @@ from ekiden.models.loading import bytes_per_device, check_and_digest, load_weigh
 from ekiden.models.sharding import MESH_AXIS, Split
 from ekiden.models.source import fetch
 from ekiden.models.spec import ModelSpec, read_spec
+from ekiden.ops.attention_check import check_kernel
 from ekiden.runner.compiler import Compiler, use_cache
 from ekiden.runner.jax_runner import Executables, JaxRunner
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
@@ -68,6 +69,7 @@ def build_runner(
     # The pool's size is compiled into a step, and the step's needs decide the pool's size. So the
     # largest step is compiled for a pool that ignores them, and again if the pool then has to shrink.
     programs = Programs(split, layout, limits, 1, mesh, settings.kernels)
+    check_kernel(programs.attention, split.spec.heads // split.devices, mesh.local_devices[0])
     budget = _budget(settings, programs, devices)
     programs = _fit_pool(settings, programs, budget, devices[0].platform)
     largest = compile_largest(programs)
