@@ -57,5 +57,8 @@ class Backend(Protocol):
     def generate(self, job: Job) -> Generation:
         """Raises `JobError` if the job is refused."""
 
+    def drain(self, worker_id: str) -> bool:
+        """Move a worker's streams away, and give it no more. False if there is no such worker."""
+
     def describe_workers(self) -> list[dict[str, object]]:
         """The rows of `/admin/cluster`."""

@@ -88,6 +88,12 @@ def _add_operator_routes(app: FastAPI, service: Service, registry: CollectorRegi
     async def cluster() -> Response:
         return JSONResponse({"workers": service.backend.describe_workers()})
 
+    @app.post("/admin/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        if not service.backend.drain(worker_id):
+            raise ApiError(404, "not_found", f"There is no worker `{worker_id}`.")
+        return JSONResponse({"status": "draining"})
+
 
 async def _explain(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
