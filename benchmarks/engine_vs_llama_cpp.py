@@ -13,7 +13,8 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,12 +25,12 @@ from benchmarks.harness import Server, Stream
 from ekiden.models.source import fetch
 
 EKIDEN = "Ekiden"
-# No one setting is the best for every row. Other micro-batch sizes and a float32 cache are no faster.
+# No one setting is the best for every row.
 LLAMA_SETTINGS = [
-    "--flash-attn off",
-    "--flash-attn on",
     "--flash-attn on --batch-size 8192",
     "--flash-attn on --batch-size 8192 --kv-unified",
+    "--flash-attn on --ubatch-size 2048",
+    "--flash-attn off",
 ]
 # Prompts end by counting, so that the replies count on. Then the text of a chunk, which may hold
 # several tokens, tells exactly how many, and no token is held back as part of a character.
@@ -51,7 +52,7 @@ class Workload:
         return [draw.choices(ordinary, k=self.prompt_tokens - len(ending)) + ending for _ in range(count)]
 
     def warm_up(self, server: Server) -> None:
-        harness.time_streams(server, self.model, [self.prompts(1, "warm-up")[0][:32]], 8)
+        harness.time_streams(server, self.model, self.prompts(1, "warm-up"), 8)
 
     def measure(self, server: Server, count: int, round_: int) -> dict[str, float]:
         prompts = self.prompts(count, f"{round_} {count}")
@@ -86,24 +87,17 @@ def decode_rate(streams: Sequence[Stream], tokenizer: Tokenizer) -> float:
     return rate
 
 
-def servers(contender: str, args: argparse.Namespace, workload: Workload) -> Iterator[tuple[Server, int]]:
-    """A warm server for each count of streams. llama.cpp is started anew, with just that many slots."""
+def start(contender: str, args: argparse.Namespace) -> AbstractContextManager[Server]:
     if contender == EKIDEN:
-        config = {"model": args.model, "dtype": "float32", "prefill": {"workers": 0}}
-        with harness.running_ekiden(config) as server:
-            workload.warm_up(server)
-            yield from ((server, count) for count in args.streams)
-        return
-    for count in args.streams:
-        port, context = harness.free_port(), count * (args.prompt_tokens + args.output_tokens + 1)
-        options = (
-            f"--host {harness.HOST} --port {port} --offline --no-webui --no-cache-prompt --cache-ram 0 "
-            f"--threads {harness.cores()} --parallel {count} --ctx-size {context} {contender}"
-        )
-        command = [args.llama_server, "--model", args.gguf, *shlex.split(options)]
-        with harness.running(command, port, "/health") as server:
-            workload.warm_up(server)
-            yield server, count
+        return harness.running_ekiden({"model": args.model, "dtype": "float32", "prefill": {"workers": 0}})
+    # With just as many slots as streams, llama.cpp's prefill was measured at 60% of its best speed.
+    port, slots = harness.free_port(), max(16, *args.streams)
+    context = slots * (args.prompt_tokens + args.output_tokens + 1)
+    options = (
+        f"--host {harness.HOST} --port {port} --offline --no-webui --no-cache-prompt --cache-ram 0 "
+        f"--threads {harness.cores()} --parallel {slots} --ctx-size {context} {contender}"
+    )
+    return harness.running([args.llama_server, "--model", args.gguf, *shlex.split(options)], port, "/health")
 
 
 def report(rates: dict[tuple[str, int], dict[str, list[float]]]) -> None:
@@ -141,10 +135,12 @@ def main() -> None:
     rates: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for round_ in range(args.rounds):
         for contender in contenders:
-            for server, count in servers(contender, args, workload):
-                for phase, rate in workload.measure(server, count, round_).items():
-                    rates[phase, count][contender].append(rate)
-                    print(f"Round {round_ + 1}, {contender}: {phase} at {count}: {rate:.1f}", file=sys.stderr)
+            with start(contender, args) as server:
+                workload.warm_up(server)
+                for count in args.streams:
+                    for phase, rate in workload.measure(server, count, round_).items():
+                        print(f"{contender}: {phase} at {count}: {rate:.1f} tokens/s", file=sys.stderr)
+                        rates[phase, count][contender].append(rate)
         contenders.reverse()
     build = subprocess.check_output([args.llama_server, "--version"], stderr=subprocess.STDOUT, text=True)
     print(f"{harness.describe_machine()}; llama.cpp {build.splitlines()[0]}")
