@@ -1,0 +1,1 @@
+"""Traces, workloads and the report, which `ekiden bench` and `ekiden simulate` share. No clock is read."""
