@@ -19,9 +19,10 @@ serve: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
 
+# The ops' other tests run too, since the extra brings a newer JAX.
 test-kernels:
-	$(MAKE) test EXTRAS=kernels ARGS="-m kernels"
-	$(MAKE) test EXTRAS=kernels ARGS=tests/ekiden/ops
+	$(MAKE) test EXTRAS=kernels ARGS="-m kernels --ignore tests/ekiden/ops"
+	$(MAKE) test EXTRAS=kernels ARGS="-m '' tests/ekiden/ops"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
