@@ -7,6 +7,7 @@ from jax import lax
 from ekiden.models.rope import Rotation, rotate
 from ekiden.models.sharding import MESH_AXIS, Split, join_shares, sum_shares
 from ekiden.models.weights import AttentionBlock, FeedForwardBlock, Linear
+from ekiden.ops.matmul import matmul
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -16,7 +17,7 @@ def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def unembed(head: jax.Array, x: jax.Array, vocab_size: int) -> jax.Array:
-    logits = jnp.matmul(x, head, preferred_element_type=jnp.float32)
+    logits = matmul(x, head, jnp.float32)
     return join_shares(logits, axis=1)[:, :vocab_size]
 
 
@@ -53,12 +54,12 @@ def feed_forward(block: FeedForwardBlock[jax.Array], x: jax.Array, eps: float) -
 
 def _spread(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From a whole input to this device's share of the output."""
-    return _add_bias(linear, x @ linear.kernel)
+    return _add_bias(linear, matmul(x, linear.kernel, x.dtype))
 
 
 def _collect(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From this device's share of the input to the whole output."""
-    return _add_bias(linear, sum_shares(x @ linear.kernel))
+    return _add_bias(linear, sum_shares(matmul(x, linear.kernel, x.dtype)))
 
 
 def _add_bias(linear: Linear[jax.Array], y: jax.Array) -> jax.Array:

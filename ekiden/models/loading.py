@@ -53,8 +53,9 @@ def load_weights(checkpoint: Checkpoint, split: Split, dtype: str, mesh: Mesh) -
             return np.ascontiguousarray(joined.T if weight.transposed else joined, dtype)
 
         sharding = NamedSharding(mesh, weight.partition)
-        # Waiting lets go of the host's copy before the next is read.
-        return jax.make_array_from_callback(weight.shape(split), sharding, shard).block_until_ready()
+        array = jax.make_array_from_callback(weight.shape(split), sharding, shard)
+        array.block_until_ready()  # lets go of the host's copy before the next is read
+        return array
 
     model: Model[jax.Array] = jax.tree.map(load, describe(split.spec))
     return model

@@ -56,7 +56,7 @@ def _kth_largest(logits: jax.Array, k: jax.Array) -> jax.Array:
         return jnp.where((logits >= decode(higher)[:, None]).sum(axis=-1) >= k, higher, code)
 
     code = lax.fori_loop(0, jnp.where(k.any(), 32, 0), try_bit, jnp.zeros_like(k, jnp.uint32))
-    return jnp.where(k > 0, decode(code), -jnp.inf)
+    return jnp.where((k > 0) & (k < logits.shape[-1]), decode(code), -jnp.inf)
 
 
 def _best_in_nucleus(logits: jax.Array, weights: jax.Array, noisy: jax.Array, top_p: jax.Array) -> jax.Array:

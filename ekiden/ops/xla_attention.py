@@ -4,8 +4,8 @@ A step's work is cut into tiles: some queries of one span against one block of i
 run over the tiles that exist, so the cost follows the tokens really in context. One-token spans
 take several tiles a turn, of any sequences; longer spans take one large tile a turn.
 
-Whatever lies outside a span's context is dropped with `where`, never multiplied by zero, and
-spans are never mixed by a product. So a NaN stays in the sequence that owns it.
+A tile reads nothing outside its span's context, and spans are never mixed by a product. So a NaN
+in a free page or an unwritten tail reaches no output, and one sequence's NaN reaches no other's.
 """
 
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from jax import lax
 from ekiden.core.layout import CacheLayout
 from ekiden.ops.batch import Batch
 
-_DECODE_BLOCK_TOKENS = 64
-_DECODE_TILES_A_TURN = 16
+_DECODE_BLOCK_TOKENS = 128
+_DECODE_TILES_A_TURN = 8
 _PREFILL_BLOCK_TOKENS = 128
 _PREFILL_TILE_QUERIES = 128
+_NO_PAGE = 2**31 - 1  # past any pool, so a write to it is dropped
 _MASKED = -1e30  # finite, so that the difference of two masked scores is no NaN
 
 Softmax: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
@@ -32,14 +33,14 @@ class DecodeTiles(NamedTuple):
     """The blocks of the one-token spans, W to a turn."""
 
     turns: jax.Array  # []
-    spans: jax.Array  # [most turns, W]
+    spans: jax.Array  # [most turns, W]; past the last for padding, whose sums are then dropped
     pages: jax.Array  # [most turns, W, pages a block]
-    lengths: jax.Array  # [most turns, W], the context left from the block's start; 0 for padding
+    lengths: jax.Array  # [most turns, W], the context left from the block's start
 
 
 class XlaPlan(NamedTuple):
     batch: Batch
-    write_pages: jax.Array  # [T]; past any pool for padding, whose write is then dropped
+    write_pages: jax.Array  # [T]
     write_offsets: jax.Array  # [T]
     decode: DecodeTiles
 
@@ -61,7 +62,7 @@ class XlaAttention:
         rows = jnp.arange(batch.positions.size)
         owners = jnp.sum(rows[:, None] >= batch.cu_q_lens[None, 1:-1], axis=1)
         pages = batch.page_table[owners, batch.positions // self.layout.page_size]
-        pages = jnp.where(rows < batch.cu_q_lens[-1], pages, jnp.iinfo(jnp.int32).max)
+        pages = jnp.where(rows < batch.cu_q_lens[-1], pages, _NO_PAGE)
         return XlaPlan(batch, pages, batch.positions % self.layout.page_size, self._decode_tiles(batch))
 
     def attend(
@@ -83,7 +84,7 @@ class XlaAttention:
         spans, table_pages = batch.page_table.shape
         block_pages = self.layout.pages_for(_DECODE_BLOCK_TOKENS)
         block_tokens = block_pages * self.layout.page_size
-        width = min(_DECODE_TILES_A_TURN, 4 * spans)
+        width = min(_DECODE_TILES_A_TURN, 2 * spans)
         most_turns = -(-spans * -(-table_pages // block_pages) // width)
 
         kv_lens = jnp.where(jnp.arange(spans) < batch.decodes, batch.kv_lens, 0)
@@ -95,9 +96,9 @@ class XlaAttention:
         columns = blocks[..., None] * block_pages + jnp.arange(block_pages)[None, None]
         return DecodeTiles(
             turns=-(-ends[-1] // width),
-            spans=owners,
+            spans=jnp.where(tiles < ends[-1], owners, spans),
             pages=batch.page_table.at[owners[..., None], columns].get(mode="clip"),
-            lengths=jnp.maximum(kv_lens[owners] - blocks * block_tokens, 0),
+            lengths=kv_lens[owners] - blocks * block_tokens,
         )
 
     def _attend_decodes(self, queries: jax.Array, pool: jax.Array, tiles: DecodeTiles) -> jax.Array:
@@ -172,10 +173,21 @@ class XlaAttention:
 
 
 def _block(pool: jax.Array, pages: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The keys and values of some pages, each [kv_heads, B, head_dim]. Values past `length` are 0."""
-    _, kv_heads, _, _, head_dim = pool.shape
-    keys, values = (pool[pages, :, half].swapaxes(0, 1).reshape(kv_heads, -1, head_dim) for half in (0, 1))
-    return keys, jnp.where(jnp.arange(keys.shape[1])[None, :, None] < length, values, 0)
+    """The keys and values of some pages, each [kv_heads, B, head_dim].
+
+    Tokens past `length` repeat the first, so nothing that the sequence has not written is read.
+    """
+    _, kv_heads, _, page_size, head_dim = pool.shape
+    head_rows = 2 * page_size
+    rows = (pages[:, None] * kv_heads * head_rows + jnp.arange(page_size)[None]).ravel()
+    rows = jnp.where(jnp.arange(rows.size) < length, rows, rows[0])
+    rows = rows[None] + jnp.arange(kv_heads)[:, None] * head_rows
+    table = pool.reshape(-1, head_dim)
+    keys, values = (
+        table.at[rows + half].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        for half in (0, page_size)
+    )
+    return keys, values
 
 
 def _scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:

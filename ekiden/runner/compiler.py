@@ -1,13 +1,16 @@
 """Compiling ahead of time: the persistent cache, progress, and a count that proves it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import TypeVarTuple
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Compiled, Lowered
 
 from ekiden.core.errors import EkidenError
+
+Sizes = TypeVarTuple("Sizes")
 
 # JAX reports this for a program that it loads from the persistent cache, too.
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -45,15 +48,18 @@ def use_cache(folder: str | None) -> None:
 
 
 class Compiler:
-    def __init__(self, programs: int, progress: Callable[[str], None]) -> None:
-        self._programs, self._done = programs, 0
+    """Compiles each program once, and reports how many of those expected are done."""
+
+    def __init__(self, expected: int, progress: Callable[[str], None]) -> None:
+        self._expected = expected
         self._progress = progress
+        self._done: dict[Hashable, Compiled] = {}
 
     def expect(self, more: int) -> None:
-        self._programs += more
+        self._expected += more
 
-    def compile(self, lowered: Lowered) -> Compiled:
-        compiled = lowered.compile()
-        self._done += 1
-        self._progress(f"compiled {self._done} of {self._programs} programs")
-        return compiled
+    def compile(self, lower: Callable[[*Sizes], Lowered], *sizes: *Sizes) -> Compiled:
+        if (lower, sizes) not in self._done:
+            self._done[lower, sizes] = lower(*sizes).compile()
+            self._progress(f"compiled {len(self._done)} of {self._expected} programs")
+        return self._done[lower, sizes]

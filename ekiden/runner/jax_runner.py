@@ -34,7 +34,7 @@ class JaxRunner:
         self._info = info
         self._model = model
         self._run = executables
-        self._packer = Packer(info, sorted(executables.forward))
+        self.packer = Packer(info, sorted(executables.forward))
         self._pools, self._last_tokens = executables.allocate()
 
     @property
@@ -46,7 +46,7 @@ class JaxRunner:
         return count_compilations()
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
-        outputs = [self.launch(step) for step in self._packer.pack(plan)]
+        outputs = [self.launch(step) for step in self.packer.pack(plan)]
         samples = [span.sampling is not None for span in plan.spans]
 
         def result() -> StepResult:
@@ -74,18 +74,18 @@ class JaxRunner:
     def warm_up(self) -> None:
         """Run every program once, so that no request pays for a first launch. No page changes."""
         for shape in self._run.forward:
-            self.launch(self._packer.idle(shape)).block_until_ready()
+            self.launch(self.packer.idle(shape)).block_until_ready()
         for size in self._run.read:
             self.write_pages([0] * size, np.asarray(self.read_pages([0] * size)))()
 
     def read_pages(self, pages: Sequence[int]) -> jax.Array:
-        ids = self._packer.page_ids(pages)
+        ids = self.packer.page_ids(pages)
         frame: jax.Array = self._run.read[len(ids)](self._pools, ids)
         return frame
 
     def write_pages(self, pages: Sequence[int], frame: Frame) -> Pending[object]:
         """A frame on the host may be read in place, so it must not change until the write is done."""
-        ids, layout = self._packer.page_ids(pages), self._info.identity.layout
+        ids, layout = self.packer.page_ids(pages), self._info.identity.layout
         array = frame if isinstance(frame, jax.Array) else np.asarray(frame)
         if array.shape != layout.frame_shape(len(ids)) or array.dtype != layout.dtype:
             raise ValueError(

@@ -1,5 +1,6 @@
 """How much memory an engine may use, and how many KV pages that leaves."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,8 @@ class Budget:
             "the largest step": self.step_bytes,
         }
         uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in parts.items() if size)
-        return f"memory budget of each device, in GiB: {self.free_bytes * _USABLE_SHARE / GIB:.2f} usable; {uses}"
+        usable_gib = self.free_bytes * _USABLE_SHARE / GIB
+        return f"memory budget of each device, in GiB: {usable_gib:.2f} usable; {uses}"
 
     def require(self, pages: int) -> None:
         if pages > self.most_pages:
@@ -57,6 +59,12 @@ def free_device_bytes(devices: Sequence[jax.Device], engines_on_host: int) -> in
         return min(int(s["bytes_limit"] - s["bytes_in_use"]) for s in (d.memory_stats() for d in local))
     unused_share = host_limit_bytes() // engines_on_host - psutil.Process().memory_info().rss
     return max(0, min(unused_share, psutil.virtual_memory().available // engines_on_host)) // len(local)
+
+
+def return_free_heap() -> None:
+    """glibc keeps the hundreds of MiB that compiling and loading have freed, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def host_limit_bytes(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:

@@ -74,7 +74,7 @@ class Packer:
             raise ValueError("In a plan of several steps, every span must sample and be one token long.")
         _check_ids("slot", [span.slot for span in spans], self.info.limits.max_sequences)
         shape = self._smallest_shape(sum(span.length for span in spans), len(spans))
-        steps = []
+        steps: list[PackedStep] = []
         for _ in range(plan.steps):
             if steps:
                 spans = [span._replace(start=span.start + 1, tokens=None) for span in spans]
@@ -157,7 +157,7 @@ class Packer:
     def _knobs(self, sampling: Sampling) -> tuple[int, float, float, int]:
         if sampling.temperature <= 0:
             return 0, 0.0, 1.0, 0
-        top_k = sampling.top_k if 0 < sampling.top_k < self.info.identity.vocab_size else 0
+        top_k = min(sampling.top_k, self.info.identity.vocab_size)
         return top_k, min(sampling.temperature, _MAX_TEMPERATURE), sampling.top_p, sampling.seed
 
 
@@ -167,9 +167,9 @@ def _field_sizes(shape: StepShape) -> Iterable[int]:
 
 def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
     """Views of the tokens, positions, kv_lens, cu_q_lens, the two counts, and the page table."""
-    edges = [0, *accumulate(_field_sizes(shape))]
-    page_table = words[edges[-1] :].reshape(shape.sequences, -1)
-    return [*(words[start:end] for start, end in pairwise(edges)), page_table]
+    edges: list[int] = [0, *accumulate(_field_sizes(shape))]
+    fields = [words[start:end] for start, end in pairwise(edges)]
+    return [*fields, words[edges[-1] :].reshape(shape.sequences, -1)]
 
 
 def _check_ids(kind: str, ids: Sequence[int], count: int) -> None:

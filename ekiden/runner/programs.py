@@ -25,7 +25,16 @@ from ekiden.runner.packing import DRAW_WORDS, batch_words, unpack_batch, unpack_
 _WHOLE = P()
 # Every device has all pages of its own heads. The devices' pools are stacked along the page axis.
 _POOL = P(MESH_AXIS)
+# Frames are whole on every device, so moving one between meshes needs no program of its own.
 _FRAME_HEAD_AXIS = 2
+_CPU_OPTIONS = {
+    # At its default level, LLVM unrolls loops over a head of 64 and then leaves them scalar.
+    "xla_backend_optimization_level": 2,
+    # An upper bound, which does no harm on a CPU with narrower vectors.
+    "xla_cpu_prefer_vector_width": 512,
+    # The other scheduler reuses temporaries, which then stay in the caches.
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
 
 
 @dataclass(frozen=True)
@@ -45,10 +54,8 @@ class Programs:
         return choose_attention(self._chip.device_kind, self.kernels, local)
 
     @property
-    def frame_sharding(self) -> NamedSharding:
-        """How `write` takes a frame: each device gets its own heads, unless devices share heads."""
-        by_heads = P(*[None] * _FRAME_HEAD_AXIS, MESH_AXIS)
-        return NamedSharding(self.mesh, by_heads if self.split.kv_copies == 1 else _WHOLE)
+    def platform(self) -> str:
+        return str(self._chip.platform)
 
     def allocate(self) -> Lowered:
         """() -> (pools, the last token sampled in each slot)"""
@@ -102,13 +109,13 @@ class Programs:
         """(pools, page ids, frame) -> (pools, a scalar to wait for, since the pools are donated on)"""
 
         def write(pools: Pools, ids: jax.Array, frame: jax.Array) -> tuple[Pools, jax.Array]:
-            if self.split.kv_copies > 1:
-                head = lax.axis_index(MESH_AXIS) // self.split.kv_copies
-                frame = lax.dynamic_slice_in_dim(frame, head, 1, _FRAME_HEAD_AXIS)
+            heads = self.split.local_kv_heads
+            first = lax.axis_index(MESH_AXIS) // self.split.kv_copies * heads
+            frame = lax.dynamic_slice_in_dim(frame, first, heads, _FRAME_HEAD_AXIS)
             layers = map(self.attention.from_frame, jnp.unstack(frame, axis=1))
             return tuple(pool.at[ids].set(new) for pool, new in zip(pools, layers, strict=True)), ids[0]
 
-        frame = self._array(self.layout.frame_shape(pages), self.layout.dtype, self.frame_sharding.spec)
+        frame = self._array(self.layout.frame_shape(pages), self.layout.dtype)
         return self._lower(write, (self._pools, self._array((pages,)), frame), (_POOL, _WHOLE), "pools")
 
     @property
@@ -140,5 +147,9 @@ class Programs:
         shardings = jax.tree.map(lambda partition: NamedSharding(self.mesh, partition), out)
         # Accelerators round float32 products to fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self.layout.dtype == "float32" else "default"):
-            traced = jax.jit(spread, out_shardings=shardings, donate_argnames=donated).trace(*arguments)
-            return traced.lower(lowering_platforms=(self._chip.platform,))
+            options = _CPU_OPTIONS if self.platform == "cpu" else None
+            jitted = jax.jit(
+                spread, out_shardings=shardings, donate_argnames=donated, compiler_options=options
+            )
+            lowered: Lowered = jitted.trace(*arguments).lower(lowering_platforms=(self.platform,))
+        return lowered

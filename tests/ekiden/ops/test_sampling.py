@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+
+from ekiden.ops.sampling import NOT_FINITE, Draws, sample
+
+ROWS = 8192
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
+compiled = jax.jit(sample)
+
+
+def draw(logits=LOGITS, temperature=1.0, top_p=1.0, top_k=0, seed=(7, 7), position=None, rows=ROWS):
+    draws = Draws(
+        np.full(rows, temperature, np.float32),
+        np.full(rows, top_p, np.float32),
+        np.full(rows, top_k, np.int32),
+        np.full((rows, 2), seed, np.uint32),
+        np.arange(rows, dtype=np.int32) if position is None else position,
+    )
+    with jax.numpy_rank_promotion("raise"):
+        return np.asarray(compiled(np.full((rows, len(LOGITS)), logits), draws))
+
+
+def by_sorting(temperature, top_p, top_k):
+    order = np.argsort(-LOGITS)[: top_k or None]
+    weights = np.exp((LOGITS[order] - LOGITS.max()).astype(float) / temperature)
+    weights[1:] *= np.cumsum(weights)[:-1] <= top_p * weights.sum()
+    return np.bincount(order, weights / weights.sum(), len(LOGITS))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k"),
+    [
+        (1, 1, 0),
+        (0.5, 1, 0),
+        (1, 0.7, 0),
+        (2, 1, 30),
+        (2, 0.6, 8),
+        (1, 1, 1),
+        (1, 0, 0),
+        (1e-30, 0.5, 0),
+        (1e30, 1, 3),
+        (1, 1, 1000),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(temperature, top_p, top_k):
+    expected = by_sorting(temperature, top_p, top_k)
+    seen = np.bincount(draw(LOGITS, temperature, top_p, top_k), minlength=len(LOGITS)) / ROWS
+    assert (np.abs(seen - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / ROWS)).all()
+
+
+def test_a_draw_depends_on_seed_and_position_alone():
+    alone = draw(top_p=0.9)
+    mixed = draw(
+        temperature=[0, 1, 3, 1],
+        top_p=[1, 0.9, 0.1, 0.9],
+        top_k=[0, 0, 5, 0],
+        position=np.array([0, 900, 1, 17], np.int32),
+        rows=4,
+    )
+    assert mixed[[0, 1, 3]].tolist() == [LOGITS.argmax(), alone[900], alone[17]]
+    assert (draw(top_p=0.9, seed=(8, 7)) != alone).mean() > 0.5
+    assert (draw(top_p=0.9, seed=(7, 8)) != alone).mean() > 0.5
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token(temperature):
+    logits = np.tile(LOGITS, (4, 1))
+    logits[:3, 5] = np.nan, np.inf, -np.inf
+    tokens = draw(logits, temperature, top_p=0.5, top_k=4, rows=4)
+    assert tokens.tolist() == [NOT_FINITE] * 3 + [draw(LOGITS, temperature, 0.5, 4)[3]]

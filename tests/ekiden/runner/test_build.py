@@ -1,0 +1,91 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from ekiden.core.errors import EkidenError
+from ekiden.runner import devices, sizing
+from ekiden.runner.memory import GIB, host_limit_bytes
+from tests.support.checkpoints import write_checkpoint
+from tests.support.references import tiny_reference
+from tests.support.runners import DEVICES, logits_after, small_runner, span
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint("qwen3", tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"kv_cache_gib": 1e6}, r"do not fit.* usable; weights .* KV cache 1000000\.00"),
+        ({"engines_on_host": 10**6}, r"do not fit.* 0\.00 usable"),
+        ({"kv_cache_gib": 1e-4, "max_context": 512}, "max_context of 512 takes"),
+        ({"kv_cache_gib": 1e-9}, "one page takes"),
+        ({"max_context": 513}, "the model has 512 positions"),
+        ({"devices": DEVICES[:3]}, "8 attention heads do not divide by 3. It can be 1, 2, 4, 8."),
+    ],
+)
+def test_impossible_settings_are_refused_with_the_reason(model, settings, complaint):
+    with pytest.raises(EkidenError, match=complaint):
+        small_runner(model, **settings)
+
+
+def test_scarce_memory_shrinks_the_pool_and_the_context(model, monkeypatch):
+    """Also the one run in bfloat16."""
+    lines = []
+
+    def scarce(*arguments, measure=sizing.measure_budget):
+        budget = measure(*arguments)
+        room = budget.weight_bytes + budget.transfer_bytes + 4 * 2**20
+        return replace(budget, free_bytes=int(room / 0.95), page_bytes=2**18)
+
+    monkeypatch.setattr(sizing, "measure_budget", scarce)
+    runner = small_runner(model, shapes=[(64, 4)], progress=lines.append, dtype="bfloat16", host_cache_gib=1)
+    info = runner.info
+    assert 4 <= info.pages < 15  # 15 or 16 would fit, but for the step's temporaries
+    assert info.limits.max_context == info.pages * 16
+    assert info.host_pages == GIB // info.identity.layout.page_bytes
+    assert any(f"max_context is lowered to {info.limits.max_context}" in line for line in lines)
+    assert re.fullmatch(r"compiled (\d+) of \1 programs", [line for line in lines if "compiled" in line][-1])
+
+    saved = tiny_reference("qwen3")
+    [logits] = logits_after(runner, span(saved.prompt, 0, 40, [3, 1, 2, 0]))
+    assert np.corrcoef(logits, saved.logits[39])[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/pod/box", "pod/memory.max"), ("4:memory:/pod/box", "memory/memory.limit_in_bytes")],
+)
+def test_a_limit_above_the_cgroup_binds(tmp_path, line, file):
+    (tmp_path / "cgroup").write_text(line)
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / "memory.max").write_text("max\n")
+    assert host_limit_bytes(tmp_path / "cgroup", tmp_path) == psutil.virtual_memory().total
+    (tmp_path / file).write_text("12345\n")
+    assert host_limit_bytes(tmp_path / "cgroup", tmp_path) == 12345
+
+
+@pytest.mark.parametrize(
+    ("hardware", "tpu_chips", "complaint"),
+    [
+        ("tpu-v7", False, "no TPU chips"),
+        ("gpu", False, r"jax\[cuda13\]"),
+        ("auto", True, r"without libtpu. Install `ekiden\[tpu\]`"),
+        ("cpu", False, "needs 9 devices, but JAX has 8"),
+    ],
+)
+def test_missing_hardware_is_an_error(tmp_path, monkeypatch, hardware, tpu_chips, complaint):
+    if tpu_chips:
+        (tmp_path / "chip").mkdir()
+        (tmp_path / "chip" / "vendor").write_text("0x1ae0\n")
+        (tmp_path / "chip" / "device").write_text("0x0076\n")
+    monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
+    with pytest.raises(EkidenError, match=complaint):
+        devices.claim_devices(hardware, 9)
