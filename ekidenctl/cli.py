@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from ekiden.console import configure_logging, plain_errors, run_until_signalled
+from ekidenctl.bench.command import bench
+from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode pools.",
@@ -41,16 +43,17 @@ def serve(
 def worker(
     role: Annotated[list[RoleOption], typer.Option(help="Repeat it for several workers in one process.")],
     config: ConfigFile = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: HostAddress = "127.0.0.1",
     port: Port = None,
+    coordinator: Coordinator = None,
+    host_index: HostIndex = None,
 ) -> None:
     """Run a worker, with no Ray."""
-    from ekiden.worker.command import run_worker
+    from ekiden.worker.command import Options, run_worker
     from ekidenctl.parts import PARTS
 
-    run_worker(
-        config, ["prefill" if one is RoleOption.prefill else "decode" for one in role], host, port, PARTS
-    )
+    options = Options(config, host, port, coordinator, host_index)
+    run_worker(["prefill" if one is RoleOption.prefill else "decode" for one in role], options, PARTS)
 
 
 @app.command()
@@ -65,6 +68,9 @@ def router(config: ConfigFile = None, port: Port = None) -> None:
     settings = load_config(config)
     names = settings.worker_addresses or settings.default_worker_addresses()
     run_until_signalled(serve_router(load_config(config, port=port), partial(resolve, names)))
+
+
+app.command()(bench)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65kiden/rpc/pages.proto\x12\nekiden.rpc\"-\n\x0cLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\"%\n\x05Offer\x12\r\n\x05pages\x18\x01 \x01(\r\x12\r\n\x05\x66inal\x18\x02 \x01(\x08\";\n\x0c\x46rameRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05\x66irst\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r2?\n\x05Pages\x12\x36\n\x05Lease\x12\x18.ekiden.rpc.LeaseRequest\x1a\x11.ekiden.rpc.Offer0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65kiden/rpc/pages.proto\x12\nekiden.rpc\"-\n\x0cLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\"%\n\x05Offer\x12\r\n\x05pages\x18\x01 \x01(\r\x12\r\n\x05\x66inal\x18\x02 \x01(\x08\";\n\x0c\x46rameRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05\x66irst\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\")\n\tDisplayed\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"Z\n\x0b\x42ookRequest\x12\'\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x18.ekiden.rpc.FrameRequest\x12\x10\n\x08\x63rossing\x18\x02 \x01(\t\x12\x10\n\x08receiver\x18\x03 \x01(\t\"\x08\n\x06\x42ooked2?\n\x05Pages\x12\x36\n\x05Lease\x12\x18.ekiden.rpc.LeaseRequest\x1a\x11.ekiden.rpc.Offer0\x01\x32\x41\n\x03\x44\x63n\x12:\n\x07\x44isplay\x12\x18.ekiden.rpc.FrameRequest\x1a\x15.ekiden.rpc.Displayed2:\n\x03Ici\x12\x33\n\x04\x42ook\x12\x17.ekiden.rpc.BookRequest\x1a\x12.ekiden.rpc.Bookedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFER']._serialized_end=122
   _globals['_FRAMEREQUEST']._serialized_start=124
   _globals['_FRAMEREQUEST']._serialized_end=183
-  _globals['_PAGES']._serialized_start=185
-  _globals['_PAGES']._serialized_end=248
+  _globals['_DISPLAYED']._serialized_start=185
+  _globals['_DISPLAYED']._serialized_end=226
+  _globals['_BOOKREQUEST']._serialized_start=228
+  _globals['_BOOKREQUEST']._serialized_end=318
+  _globals['_BOOKED']._serialized_start=320
+  _globals['_BOOKED']._serialized_end=328
+  _globals['_PAGES']._serialized_start=330
+  _globals['_PAGES']._serialized_end=393
+  _globals['_DCN']._serialized_start=395
+  _globals['_DCN']._serialized_end=460
+  _globals['_ICI']._serialized_start=462
+  _globals['_ICI']._serialized_end=520
 # @@protoc_insertion_point(module_scope)

@@ -18,14 +18,6 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class LeaseRequest(_message.Message):
-    """The frames themselves travel by a method of the transport's own. For gRPC that is
-
-      /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
-
-    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
-    The slices are not wrapped in protobuf, which would copy each of them four more times.
-    """
-
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: _builtins.int
@@ -92,3 +84,66 @@ class FrameRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FrameRequest: _TypeAlias = FrameRequest  # noqa: Y015
+
+@_typing.final
+class Displayed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    key: _builtins.int
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        key: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Displayed: _TypeAlias = Displayed  # noqa: Y015
+
+@_typing.final
+class BookRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRAME_FIELD_NUMBER: _builtins.int
+    CROSSING_FIELD_NUMBER: _builtins.int
+    RECEIVER_FIELD_NUMBER: _builtins.int
+    crossing: _builtins.str
+    receiver: _builtins.str
+    @_builtins.property
+    def frame(self) -> Global___FrameRequest: ...
+    def __init__(
+        self,
+        *,
+        frame: Global___FrameRequest | None = ...,
+        crossing: _builtins.str = ...,
+        receiver: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crossing", b"crossing", "frame", b"frame", "receiver", b"receiver"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BookRequest: _TypeAlias = BookRequest  # noqa: Y015
+
+@_typing.final
+class Booked(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Booked: _TypeAlias = Booked  # noqa: Y015

@@ -96,3 +96,170 @@ class Pages:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class DcnStub:
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+    /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Display = channel.unary_unary(
+                '/ekiden.rpc.Dcn/Display',
+                request_serializer=ekiden_dot_rpc_dot_pages__pb2.FrameRequest.SerializeToString,
+                response_deserializer=ekiden_dot_rpc_dot_pages__pb2.Displayed.FromString,
+                _registered_method=True)
+
+
+class DcnServicer:
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+    /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+
+    """
+
+    def Display(self, request, context):
+        """Put a frame up for the caller to pull from the worker's `jax.experimental.transfer` server.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_DcnServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Display': grpc.unary_unary_rpc_method_handler(
+                    servicer.Display,
+                    request_deserializer=ekiden_dot_rpc_dot_pages__pb2.FrameRequest.FromString,
+                    response_serializer=ekiden_dot_rpc_dot_pages__pb2.Displayed.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ekiden.rpc.Dcn', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ekiden.rpc.Dcn', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Dcn:
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+    /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+
+    """
+
+    @staticmethod
+    def Display(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.rpc.Dcn/Display',
+            ekiden_dot_rpc_dot_pages__pb2.FrameRequest.SerializeToString,
+            ekiden_dot_rpc_dot_pages__pb2.Displayed.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class IciStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Book = channel.unary_unary(
+                '/ekiden.rpc.Ici/Book',
+                request_serializer=ekiden_dot_rpc_dot_pages__pb2.BookRequest.SerializeToString,
+                response_deserializer=ekiden_dot_rpc_dot_pages__pb2.Booked.FromString,
+                _registered_method=True)
+
+
+class IciServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Book(self, request, context):
+        """Book a frame's crossing to another host of the same group. See group.proto.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_IciServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Book': grpc.unary_unary_rpc_method_handler(
+                    servicer.Book,
+                    request_deserializer=ekiden_dot_rpc_dot_pages__pb2.BookRequest.FromString,
+                    response_serializer=ekiden_dot_rpc_dot_pages__pb2.Booked.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ekiden.rpc.Ici', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ekiden.rpc.Ici', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Ici:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Book(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.rpc.Ici/Book',
+            ekiden_dot_rpc_dot_pages__pb2.BookRequest.SerializeToString,
+            ekiden_dot_rpc_dot_pages__pb2.Booked.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

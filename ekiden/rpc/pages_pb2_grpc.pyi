@@ -50,3 +50,77 @@ class PagesServicer(metaclass=_abc_1.ABCMeta):
         """The lease lasts as long as this call, unless it expires from disuse."""
 
 def add_PagesServicer_to_server(servicer: PagesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class DcnStub:
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+      /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> DcnAsyncStub: ...
+    Display: _grpc.UnaryUnaryMultiCallable[_pages_pb2.FrameRequest, _pages_pb2.Displayed]
+    """Put a frame up for the caller to pull from the worker's `jax.experimental.transfer` server."""
+
+@_typing.type_check_only
+class DcnAsyncStub(DcnStub):
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+      /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Display: _aio.UnaryUnaryMultiCallable[_pages_pb2.FrameRequest, _pages_pb2.Displayed]  # type: ignore[assignment]
+    """Put a frame up for the caller to pull from the worker's `jax.experimental.transfer` server."""
+
+class DcnServicer(metaclass=_abc_1.ABCMeta):
+    """The frames themselves travel by a method of the transport's own. For gRPC that is
+
+      /ekiden.rpc.Frames/Read (FrameRequest) returns (stream of bare bytes)
+
+    The frame comes in slices, followed by one last message: the 8-byte XXH3 digest of them all.
+    The slices are not wrapped in protobuf, which would copy each of them four more times.
+    """
+
+    @_abc_1.abstractmethod
+    def Display(
+        self,
+        request: _pages_pb2.FrameRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pages_pb2.Displayed, _abc.Awaitable[_pages_pb2.Displayed]]:
+        """Put a frame up for the caller to pull from the worker's `jax.experimental.transfer` server."""
+
+def add_DcnServicer_to_server(servicer: DcnServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class IciStub:
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> IciAsyncStub: ...
+    Book: _grpc.UnaryUnaryMultiCallable[_pages_pb2.BookRequest, _pages_pb2.Booked]
+    """Book a frame's crossing to another host of the same group. See group.proto."""
+
+@_typing.type_check_only
+class IciAsyncStub(IciStub):
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Book: _aio.UnaryUnaryMultiCallable[_pages_pb2.BookRequest, _pages_pb2.Booked]  # type: ignore[assignment]
+    """Book a frame's crossing to another host of the same group. See group.proto."""
+
+class IciServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Book(
+        self,
+        request: _pages_pb2.BookRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pages_pb2.Booked, _abc.Awaitable[_pages_pb2.Booked]]:
+        """Book a frame's crossing to another host of the same group. See group.proto."""
+
+def add_IciServicer_to_server(servicer: IciServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,29 +1,63 @@
 """Running a worker by hand, with no Ray."""
 
+import logging
+import os
+import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ekiden.config.load import load_config
-from ekiden.config.topology import Group, Member
-from ekiden.console import configure_logging, plain_errors, run_until_signalled
+from ekiden.config.schema import Config
+from ekiden.config.topology import Group, Member, form_group
+from ekiden.console import configure_logging, first_error, plain_errors, run_until_signalled
+from ekiden.core.errors import EkidenError
 from ekiden.core.settings import RoleName
+from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 from ekiden.worker.process import Parts, Site, serve_group
 
+log = logging.getLogger(__name__)
 
-def run_worker(path: Path | None, roles: list[RoleName], host: str, port: int | None, parts: Parts) -> None:
-    """Several roles make several workers in this one process."""
-    config = load_config(path)
-    port = config.worker_port(roles[0]) if port is None else port
-    members = (
-        Member(f"{role}-{socket.gethostname()}-{port + index}", role, config.pool(role).tensor_parallel)
-        for index, role in enumerate(roles)
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    config: Path | None
+    host: str
+    port: int | None
+    coordinator: str | None
+    host_index: int | None
+
+
+def run_worker(roles: list[RoleName], options: Options, parts: Parts) -> None:
+    """Several roles make a group. If it spans hosts, each of them runs this with the same roles."""
+    config = load_config(options.config)
+    ports = _ports(config, roles, options.port)
+    # Every host of a group must arrive at the same ids.
+    names = [f"{options.coordinator}-{index}" for index in range(len(roles))]
+    if options.coordinator is None:
+        names = [f"{socket.gethostname()}-{port}" for port in ports]
+    members = [
+        Member(f"{role}-{name}", role, config.pool(role).tensor_parallel)
+        for role, name in zip(roles, names, strict=True)
+    ]
+    group = form_group(config, members)
+    _check_hosts(group, options)
+    site = Site(
+        options.host,
+        dict(zip(members, ports, strict=True)),
+        max(
+            len(roles), 2 if config.prefill.workers else 1
+        ),  # the other role may well be started beside this one
+        options.host_index or 0,
+        options.coordinator or "",
     )
-    # The other role may well be started beside this one.
-    site = Site(host, port, engines_on_host=max(len(roles), 2 if config.prefill.workers else 1))
-    run_until_signalled(serve_group(config, Group(tuple(members)), site, parts, lambda _: None))
+    with _abrupt_exit() if group.hosts > 1 else nullcontext():
+        run_until_signalled(serve_group(config, group, site, parts, lambda _: None))
 
 
 def main(parts: Parts) -> None:
@@ -31,12 +65,53 @@ def main(parts: Parts) -> None:
 
     def worker(
         config: Annotated[Path | None, typer.Option(help="A YAML config.")] = None,
-        host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+        host: HostAddress = "127.0.0.1",
         port: Annotated[int | None, typer.Option(min=1, max=65535)] = None,
+        coordinator: Coordinator = None,
+        host_index: HostIndex = None,
     ) -> None:
         """Run one worker."""
-        run_worker(config, list(parts.roles), host, port, parts)
+        run_worker(list(parts.roles), Options(config, host, port, coordinator, host_index), parts)
 
     configure_logging()
     with plain_errors():
         typer.run(worker)
+
+
+def _ports(config: Config, roles: list[RoleName], first: int | None) -> list[int]:
+    """They count up from the port given, or else from each role's own, where a router looks by default."""
+    if first is not None:
+        return [first + index for index in range(len(roles))]
+    return [config.worker_port(role) + roles[:index].count(role) for index, role in enumerate(roles)]
+
+
+def _check_hosts(group: Group, options: Options) -> None:
+    if group.hosts == 1:
+        if options.coordinator is not None or options.host_index is not None:
+            raise EkidenError(
+                f"--coordinator and --host-index are for several hosts, but these {group.devices} devices "
+                "fit on one. Set devices_per_host in the config."
+            )
+    elif options.coordinator is None or options.host_index is None or options.host_index >= group.hosts:
+        raise EkidenError(
+            f"These {group.devices} devices span {group.hosts} hosts. Run this command on each, with "
+            f"--coordinator HOST:PORT (an address of host 0) and --host-index from 0 to {group.hosts - 1}."
+        )
+    elif not (match := re.fullmatch(r"\S+:(\d{1,5})", options.coordinator)) or not 0 < int(match[1]) < 65536:
+        raise EkidenError(f"--coordinator must be HOST:PORT, not {options.coordinator!r}.")
+    elif options.host in ("0.0.0.0", "::"):
+        raise EkidenError(
+            f"--host must be an address at which the other hosts reach this one, not {options.host}."
+        )
+
+
+@contextmanager
+def _abrupt_exit() -> Iterator[None]:
+    """An orderly exit would wait for the other hosts, and for collectives that can no longer end."""
+    try:
+        yield
+    except Exception as errors:
+        error = first_error(errors)
+        log.error("ekiden: %s", error, exc_info=None if isinstance(error, EkidenError) else error)
+        os._exit(1)
+    os._exit(0)

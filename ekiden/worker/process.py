@@ -1,29 +1,39 @@
-"""A worker process: claims devices, builds an engine for each of its workers, and serves them."""
+"""A worker process: claims devices, builds an engine for each worker that it leads, and serves them."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+
+import jax
 
 from ekiden.config.schema import Config
-from ekiden.config.topology import Group
+from ekiden.config.topology import Group, Member
 from ekiden.console import settle_garbage_collector
-from ekiden.core.runner import Runner
 from ekiden.core.settings import RoleName
-from ekiden.runner.build import build_runner
+from ekiden.multihost.host import Host
+from ekiden.multihost.post import Post
+from ekiden.multihost.runtime import join_runtime, require_same, share
 from ekiden.runner.devices import claim_devices
 from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
+from ekiden.worker.background import in_background
 from ekiden.worker.server import WorkerServer
 from ekiden.worker.transport import Transport
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+# The config keys that decide which programs a host runs.
+_PROGRAM_KEYS = {
+    "hardware",
+    "kernels",
+    "dtype",
+    "max_context",
+    "page_size",
+    "prefill",
+    "decode",
+    "kv_transfer",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +41,7 @@ class Parts:
     """What the packages above this one supply."""
 
     roles: Mapping[RoleName, Role]
-    transports: Callable[[Config, Group], Mapping[str, Transport]]  # by worker id
+    transports: Callable[[Config, Host], Mapping[Member, Transport]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,51 +49,51 @@ class Site:
     """Where a process runs."""
 
     host: str
-    port: int  # of its first worker; the others count up. 0 takes any free ports.
+    ports: Mapping[Member, int]  # a worker that is left out takes any free port
     engines_on_host: int
+    host_index: int = 0
+    coordinator: str = ""  # an address of host 0, if the group has several hosts
 
 
 async def serve_group(
     config: Config, group: Group, site: Site, parts: Parts, on_ready: Callable[[list[str]], object]
 ) -> None:
-    """Serve until cancelled. `on_ready` gets the workers' addresses once everything is compiled."""
-    servers = [
-        WorkerServer(member.id, site.host, site.port and site.port + index)
-        for index, member in enumerate(group.members)
-    ]
-    runners = await _in_background(partial(_build_runners, config, group, site, parts))
-    transports = parts.transports(config, group)
-    settle_garbage_collector()
+    """Serve until cancelled. Once the group is compiled, `on_ready` gets this host's workers' addresses."""
     async with asyncio.TaskGroup() as tasks:
-        for member, server, runner in zip(group.members, servers, runners, strict=True):
+        host = await open_host(config, group, site, tasks)
+        servers = {one: WorkerServer(one.id, site.host, site.ports.get(one, 0)) for one in host.led}
+        transports = await in_background(_prepare, config, host, site, parts)
+        settle_garbage_collector()
+        for member, server in servers.items():
+            runner = host.runners[member]
             scheduler = Scheduler(runner.info, parts.roles[member.role], config.transfer_timeout_s)
-            tasks.create_task(server.run(scheduler, runner, transports[member.id]))
+            tasks.create_task(server.run(scheduler, runner, transports[member]))
             await server.started.wait()
             log.info("%s: ready at %s", member.id, server.address)
-        on_ready([server.address for server in servers])
+        on_ready([server.address for server in servers.values()])
 
 
-def _build_runners(config: Config, group: Group, site: Site, parts: Parts) -> list[Runner]:
-    devices = claim_devices(config.hardware, group.devices)
-    runners: list[Runner] = []
-    for member in group.members:
-        own, devices = devices[: member.devices], devices[member.devices :]
-        settings = config.engine_settings(member.role, site.engines_on_host)
-        progress = partial(log.info, "%s: %s", member.id)
-        runners.append(build_runner(settings, own, parts.roles[member.role].shapes, progress))
-    return runners
+async def open_host(config: Config, group: Group, site: Site, tasks: asyncio.TaskGroup) -> Host:
+    """Claim devices. From here on, losing another host of the group ends `tasks`."""
+    if group.hosts == 1:
+        return Host(group, site.host, await in_background(claim_devices, config.hardware, group.devices))
+    post = Post(site.host)
+    await post.open()
+    log.info("%s: host %d of %d, meeting at %s", group.name, site.host_index, group.hosts, site.coordinator)
+    devices = await in_background(
+        join_runtime, config.hardware, group, site.host, site.host_index, site.coordinator
+    )
+    facts = {"workers": group.name, **config.model_dump(include=_PROGRAM_KEYS)}
+    await in_background(require_same, "the config", facts)
+    tasks.create_task(post.run(jax.process_index(), await in_background(share, "post", post.address)))
+    return Host(group, site.host, devices, jax.process_index(), post)
 
 
-async def _in_background(work: Callable[[], T]) -> T:
-    """In a daemon thread, so that Ctrl-C need not wait for the compiler."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+def _prepare(config: Config, host: Host, site: Site, parts: Parts) -> Mapping[Member, Transport]:
+    host.build(config, parts.roles, site.engines_on_host)
+    if host.post:
+        share("built")  # transports warm up with other hosts' help
+    transports = parts.transports(config, host)
+    if host.post:
+        share("ready")
+    return transports

@@ -11,6 +11,8 @@ import uvloop
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.console import configure_logging, first_error
+from ekiden.rpc.channels import join_address
+from router.port import listen
 
 
 class _Actor:
@@ -34,21 +36,29 @@ class _Actor:
 
 
 class WorkerActor(_Actor):
-    def __init__(self, config: Config, group: Group, engines_on_host: int) -> None:
+    """One host of a group."""
+
+    def __init__(self, config: Config, group: Group) -> None:
+        self._config = config
+        self._group = group
+        self._host = ray.util.get_node_ip_address() if config.ray_address else "127.0.0.1"
+
+    def free_address(self) -> str:
+        with listen(self._host, 0) as probe:
+            return join_address(self._host, probe.getsockname()[1])
+
+    def start(self, engines_on_host: int, host_index: int, coordinator: str) -> list[str]:
+        """Blocks until the group is ready, then gives the addresses of the workers that this host leads."""
         from ekiden.worker.process import Site, serve_group
         from ekidenctl.parts import PARTS
 
-        host = ray.util.get_node_ip_address() if config.ray_address else "127.0.0.1"
-        self._addresses: Future[list[str]] = Future()
-        site = Site(host, 0, engines_on_host)
-        self._launch(serve_group(config, group, site, PARTS, self._addresses.set_result))
-
-    def addresses(self) -> list[str]:
-        """Blocks until the workers are ready."""
-        wait([self._addresses, self._ended], return_when="FIRST_COMPLETED")
+        addresses: Future[list[str]] = Future()
+        site = Site(self._host, {}, engines_on_host, host_index, coordinator)
+        self._launch(serve_group(self._config, self._group, site, PARTS, addresses.set_result))
+        wait([addresses, self._ended], return_when="FIRST_COMPLETED")
         if self._ended.done():
             self.ended()
-        return self._addresses.result()
+        return addresses.result()
 
 
 class RouterActor(_Actor):

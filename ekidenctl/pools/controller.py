@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from time import monotonic
@@ -17,7 +17,7 @@ from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.core.errors import EkidenError
 from ekidenctl.pools.actors import RouterActor, WorkerActor
-from ekidenctl.pools.resources import actor_options, check_capacity
+from ekidenctl.pools.resources import check_capacity, reserve
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +66,19 @@ class Controller:
             await self._router.ended.remote()
 
     async def _run_group(self, group: Group) -> None:
-        options = {"scheduling_strategy": "SPREAD", **actor_options(self._config, group)}
-        engines = sum(len(group.members) for group in self._groups)
-        with _actor(WorkerActor, options, self._config, group, -(-engines // len(ray.nodes()))) as actor:
-            self._addresses[group] = await actor.addresses.remote()
+        """When any of its processes ends, all are killed, and their hosts are given back."""
+        engines = sum(len(one.hosts_of(member)) for one in self._groups for member in one.members)
+        async with AsyncExitStack() as stack:
+            actors = [
+                stack.enter_context(_actor(WorkerActor, options, self._config, group))
+                for options in await stack.enter_async_context(reserve(self._config, group))
+            ]
+            coordinator = await actors[0].free_address.remote()
+            engines_on_host = -(-engines // len(ray.nodes()))
+            starts = [actor.start.remote(engines_on_host, at, coordinator) for at, actor in enumerate(actors)]
+            self._addresses[group] = list(chain(*await asyncio.gather(*starts)))
             self._announce()
-            await actor.ended.remote()
+            await asyncio.gather(*(actor.ended.remote() for actor in actors))
 
     @property
     def _has_started(self) -> bool:

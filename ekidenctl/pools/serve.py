@@ -7,6 +7,7 @@ from pathlib import Path
 from ekiden.config.schema import Config
 from ekiden.config.topology import plan_groups
 from ekiden.console import run_until_signalled
+from ekiden.models.sharding import Split
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_spec
 from ekidenctl.pools.ray_session import ray_session
@@ -19,7 +20,9 @@ def serve(config: Config) -> None:
     # What can be found wrong without Ray is found first, in a second rather than in twenty.
     groups = plan_groups(config)
     listen(config.host, config.port).close()
-    read_spec(fetch(config.model, weights=False))
+    spec = read_spec(fetch(config.model, weights=False))
+    for devices in {member.devices for group in groups for member in group.members}:
+        Split(spec, devices)
     if config.ray_address is None:
         fetch(config.model, weights=True)  # once, with a progress bar, rather than by every worker
 

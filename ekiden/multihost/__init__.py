@@ -1,0 +1,1 @@
+"""One JAX runtime on several hosts, and workers that span them."""

@@ -1,0 +1,116 @@
+"""Frames from device to device, between the workers of one group. Any other peer is reached over gRPC."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import Any
+
+import grpc
+import jax
+
+from ekiden.cache.leases import Offer
+from ekiden.config.topology import Member
+from ekiden.core.errors import TransferError
+from ekiden.core.layout import CacheLayout
+from ekiden.core.messages import Source
+from ekiden.core.runner import Frame
+from ekiden.multihost.host import Host
+from ekiden.rpc import pages_pb2, pages_pb2_grpc
+from ekiden.rpc.group_pb2 import Crossing
+from ekiden.worker.transport import Peer
+from kvtransfer.control import failures, refusals
+from kvtransfer.ferry import Ferry
+from kvtransfer.grpc_transport import GrpcPeer, GrpcTransport
+
+
+def make_ici_transports(host: Host) -> dict[Member, "IciTransport"]:
+    for source, receiver in permutations(host.runners.values(), 2):
+        for size in source.info.identity.layout.frame_sizes:
+            receiver.write_pages([0] * size, _for_resharding(source.read_pages([0] * size)))()
+    afar = frozenset(member.id for member in host.group.members if member not in host.runners)
+    links = Links(afar, Ferry(host, host.post) if host.post and host.runners else None)
+    return {member: IciTransport(links) for member in host.runners}
+
+
+@dataclass(frozen=True, slots=True)
+class Links:
+    """How the workers of one process reach the rest of their group."""
+
+    afar: frozenset[str] = frozenset()  # the ids of those on other hosts
+    ferry: Ferry | None = None
+    near: dict[str, Peer] = field(default_factory=dict)
+
+
+class IciTransport(pages_pb2_grpc.IciServicer):
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._grpc = GrpcTransport()
+
+    def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
+        self._id = worker_id
+        self._own = own
+        self._links.near[worker_id] = NearPeer(own)
+        self._grpc.attach(worker_id, server, own, layout)
+        pages_pb2_grpc.add_IciServicer_to_server(self, server)
+
+    def reach(self, source: Source) -> tuple[Peer, str]:
+        if source.worker in self._links.near:
+            return self._links.near[source.worker], "ici"
+        peer, link = self._grpc.reach(source)
+        if self._links.ferry and source.worker in self._links.afar:
+            return FarPeer(peer, self._links.ferry, self._id), "ici"
+        return peer, link
+
+    async def close(self) -> None:
+        await self._grpc.close()
+
+    async def Book(self, request: pages_pb2.BookRequest, context: Any) -> pages_pb2.Booked:
+        wanted, ferry = request.frame, self._links.ferry
+        async with refusals(context):
+            if ferry is None or request.receiver not in self._links.afar:
+                raise TransferError(f"{request.receiver} is not on another host of {self._id}'s group")
+            frame = await self._own.read(wanted.lease, wanted.first, wanted.count)
+            crossing = Crossing(
+                id=request.crossing, source=self._id, receiver=request.receiver, pages=wanted.count
+            )
+            ferry.book(crossing, frame)
+        return pages_pb2.Booked()
+
+
+@dataclass(frozen=True, slots=True)
+class NearPeer:
+    """In this process. The receiver's `write_pages` reshards the frame with a `device_put`."""
+
+    lender: Peer
+
+    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
+        return self.lender.lease(lease_id, hashes)
+
+    async def read(self, lease_id: str, first: int, count: int) -> Frame:
+        return _for_resharding(await self.lender.read(lease_id, first, count))
+
+
+@dataclass(frozen=True, slots=True)
+class FarPeer:
+    """On another host of this slice."""
+
+    control: GrpcPeer
+    ferry: Ferry
+    receiver: str
+
+    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
+        return self.control.lease(lease_id, hashes)
+
+    async def read(self, lease_id: str, first: int, count: int) -> Frame:
+        wanted = pages_pb2.FrameRequest(lease=lease_id, first=first, count=count)
+        with self.ferry.expect() as (crossing, frame):
+            request = pages_pb2.BookRequest(frame=wanted, crossing=crossing, receiver=self.receiver)
+            call = pages_pb2_grpc.IciStub(self.control.channels[0]).Book(request)
+            with failures(call):
+                await call
+            return await frame
+
+
+def _for_resharding(frame: Frame) -> Frame:
+    """JAX divides an array on the device if one device holds it, but through the host if several do."""
+    return frame.addressable_data(0) if isinstance(frame, jax.Array) else frame
