@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import reprlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from ekidenctl.load.script import Shape, TimedRequest
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _DELIMITERS = ",;\t"
 _MAX_TITLE_LINES = 20
+_COUNT = re.compile(r"\d+(\.00?)?|\d(\.\d+)?[eE]\+?\d+")  # not 1.000, which is a thousand in many places
 
 
 def read_azure(name: str, text: str) -> Iterator[TimedRequest]:
@@ -58,8 +60,7 @@ def _seconds(cell: str) -> float:
 
 
 def _tokens(column: str, cell: str) -> int:
-    digits = cell.removesuffix(".0")  # as pandas writes a column with a gap in it
-    if not (digits.isdecimal() and int(digits) <= MAX_TOKENS):
+    if not (_COUNT.fullmatch(cell) and float(cell) <= MAX_TOKENS and float(cell).is_integer()):
         expected = f"a whole number up to {MAX_TOKENS}, with no separators"
         raise ValueError(f"{column} must be {expected}, but is {reprlib.repr(cell)}")
-    return max(1, int(digits))
+    return max(1, int(float(cell)))

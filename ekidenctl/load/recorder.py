@@ -100,6 +100,12 @@ class Recorder:
         record.last_token_s = now
         record.output_tokens += count
 
+    def recount(self, record: Record, output_tokens: int) -> None:
+        """For a client that counts chunks, and learns at the end how many tokens they held."""
+        if record.measured:
+            self.gaps[0] += max(0, output_tokens - record.output_tokens)
+        record.output_tokens = max(1, output_tokens)
+
     def finished(self, record: Record, now: float, cached_tokens: int | None) -> None:
         """It follows the request's last tokens. `cached_tokens` is None if the server does not say."""
         record.outcome, record.finished_s, record.cached_tokens = "finished", now, cached_tokens

@@ -1,0 +1,1 @@
+"""`ekiden bench`: a workload, replayed against any OpenAI-style server."""
