@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ekiden.console import configure_logging, plain_errors, run_until_signalled
-from ekidenctl.bench.command import bench
 from ekiden.worker.options import Coordinator, HostAddress, HostIndex
+from ekidenctl.bench.command import bench
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode pools.",
