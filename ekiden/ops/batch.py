@@ -18,3 +18,8 @@ class Batch(NamedTuple):
     page_table: jax.Array  # [S, pages of max_context]; unused entries are 0, which is a real page
     decodes: jax.Array  # [], how many leading spans are one token long
     spans: jax.Array  # [], how many spans are real
+
+    @property
+    def decodes_only(self) -> bool:
+        """Known while tracing: a program that takes no longer spans gives one array for both counts."""
+        return self.decodes is self.spans

@@ -26,9 +26,18 @@ class Draws(NamedTuple):
 def sample(logits: jax.Array, draws: Draws) -> jax.Array:
     """A token for each row of the [S, vocab] float32 logits, or NOT_FINITE."""
     random = draws.temperature > 0
-    best = jnp.argmax(logits, axis=-1)
+    best = _argmax(logits)
     tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(logits, draws), best), lambda: best)
-    return jnp.where(jnp.isfinite(logits).all(axis=-1), tokens, NOT_FINITE)
+    return jnp.where(jnp.isfinite(logits.sum(axis=-1)), tokens, NOT_FINITE)
+
+
+def _argmax(rows: jax.Array) -> jax.Array:
+    """As two reductions of floats, which XLA vectorises on a CPU and `jnp.argmax` it does not."""
+    size = rows.shape[-1]
+    columns = jnp.where(
+        rows == rows.max(axis=-1, keepdims=True), jnp.arange(size, dtype=jnp.float32)[None], size - 1
+    )
+    return columns.min(axis=-1).astype(jnp.int32)
 
 
 def _draw(logits: jax.Array, draws: Draws) -> jax.Array:
@@ -72,6 +81,6 @@ def _best_in_nucleus(logits: jax.Array, weights: jax.Array, noisy: jax.Array, to
         likelier = logits > jnp.take_along_axis(logits, tokens[:, None], axis=-1)
         ahead = jnp.where(likelier, weights, 0).sum(axis=-1)
         outside = unsure & (ahead > 0) & (ahead >= allowed)
-        return jnp.where(outside, jnp.argmax(jnp.where(likelier, noisy, -jnp.inf), axis=-1), tokens), outside
+        return jnp.where(outside, _argmax(jnp.where(likelier, noisy, -jnp.inf)), tokens), outside
 
-    return lax.while_loop(lambda state: state[1].any(), rerun, (jnp.argmax(noisy, axis=-1), top_p < 1))[0]
+    return lax.while_loop(lambda state: state[1].any(), rerun, (_argmax(noisy), top_p < 1))[0]

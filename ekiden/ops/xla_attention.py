@@ -39,7 +39,7 @@ class DecodeTiles(NamedTuple):
 
 
 class XlaPlan(NamedTuple):
-    batch: Batch
+    prefills: Batch | None  # None leaves their loop out of the program
     write_pages: jax.Array  # [T]
     write_offsets: jax.Array  # [T]
     decode: DecodeTiles
@@ -63,7 +63,8 @@ class XlaAttention:
         owners = jnp.sum(rows[:, None] >= batch.cu_q_lens[None, 1:-1], axis=1)
         pages = batch.page_table[owners, batch.positions // self.layout.page_size]
         pages = jnp.where(rows < batch.cu_q_lens[-1], pages, _NO_PAGE)
-        return XlaPlan(batch, pages, batch.positions % self.layout.page_size, self._decode_tiles(batch))
+        prefills = None if batch.decodes_only else batch
+        return XlaPlan(prefills, pages, batch.positions % self.layout.page_size, self._decode_tiles(batch))
 
     def attend(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, pool: jax.Array, plan: XlaPlan
@@ -73,11 +74,11 @@ class XlaAttention:
         )
         tokens, _, head_dim = queries.shape
         grouped = queries.reshape(tokens, self.layout.kv_heads, -1, head_dim)
-        rows = min(tokens, plan.batch.kv_lens.size)
+        rows = tokens if plan.prefills is None else min(tokens, plan.prefills.kv_lens.size)
         out = self._attend_decodes(grouped[:rows], pool, plan.decode)
-        out = jnp.pad(out, [(0, tokens - rows), (0, 0), (0, 0), (0, 0)])
-        if tokens > 1:
-            out = self._attend_prefills(grouped, pool, plan.batch, out)
+        if plan.prefills is not None:
+            out = jnp.pad(out, [(0, tokens - rows), (0, 0), (0, 0), (0, 0)])
+            out = self._attend_prefills(grouped, pool, plan.prefills, out)
         return out.reshape(queries.shape), pool
 
     def _decode_tiles(self, batch: Batch) -> DecodeTiles:
@@ -106,12 +107,12 @@ class XlaAttention:
 
         def turn(index: jax.Array, state: Softmax) -> Softmax:
             top, total, weighted = state
-            spans, lengths = tiles.spans[index], tiles.lengths[index]
-            keys, values = jax.vmap(_block, (None, 0, 0))(pool, tiles.pages[index], lengths)
+            spans, lengths = _pick(tiles.spans, index), _pick(tiles.lengths, index)
+            keys, values = jax.vmap(_block, (None, 0, 0))(pool, _pick(tiles.pages, index), lengths)
             visible = jnp.arange(keys.shape[-2])[None, None, None] < lengths[:, None, None, None]
-            scores = _scores(queries[spans], keys, visible)
+            scores = _scores(_pick(queries, spans), keys, visible)
             new_top = top.at[spans].max(scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_top[spans]), jnp.exp(top - new_top)
+            weights, fade = jnp.exp(scores - _pick(new_top, spans)), jnp.exp(top - new_top)
             return (
                 new_top,
                 (total * fade).at[spans].add(weights.sum(-1, keepdims=True)),
@@ -129,13 +130,13 @@ class XlaAttention:
 
         def attend_tile(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             span, row, out = state
-            span_end = batch.cu_q_lens[span + 1]
+            span_end = _pick(batch.cu_q_lens, span + 1)
             end = jnp.minimum(row + height, span_end)
             first = jnp.minimum(row, tokens - height)  # the last tile moves up to fit
-            shift = batch.kv_lens[span] - span_end  # from a row to its position
+            shift = _pick(batch.kv_lens, span) - span_end  # from a row to its position
             rows = first + jnp.arange(height)
             tile = lax.dynamic_slice_in_dim(queries, first, height)
-            tile = self._attend_context(tile, rows + shift, pool, batch.page_table[span], end + shift)
+            tile = self._attend_context(tile, rows + shift, pool, _pick(batch.page_table, span), end + shift)
             own = ((rows >= row) & (rows < end))[:, None, None, None]
             tile = jnp.where(own, tile, lax.dynamic_slice_in_dim(out, first, height))
             return span + (end == span_end), end, lax.dynamic_update_slice_in_dim(out, tile, first, 0)
@@ -156,7 +157,7 @@ class XlaAttention:
         def turn(block: jax.Array, state: Softmax) -> Softmax:
             top, total, weighted = state
             first = block * block_tokens
-            pages = table.at[block * block_pages + jnp.arange(block_pages)].get(mode="clip")
+            pages = _pick(table, block * block_pages + jnp.arange(block_pages))
             keys, values = _block(pool, pages, length - first)
             visible = first + jnp.arange(block_tokens)[None, None] <= positions[None, :, None]
             scores = _scores(stacked, keys, visible)
@@ -188,6 +189,11 @@ def _block(pool: jax.Array, pages: jax.Array, length: jax.Array) -> tuple[jax.Ar
         for half in (0, page_size)
     )
     return keys, values
+
+
+def _pick(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[index]`, clamped. Wrapping negative indices would add code to every fusion of every layer."""
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def _scores(queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:

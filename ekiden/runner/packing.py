@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ekiden.core.request import Sampling
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import Span, StepPlan, StepShape
+from ekiden.core.step import Limits, Span, StepPlan, StepShape
 from ekiden.ops.batch import Batch
 from ekiden.ops.sampling import Draws
 
@@ -46,9 +46,18 @@ def batch_words(shape: StepShape, table_pages: int) -> int:
     return sum(_field_sizes(shape)) + shape.sequences * table_pages
 
 
-def unpack_batch(words: jax.Array, shape: StepShape, last_tokens: jax.Array) -> tuple[jax.Array, Batch]:
+def decodes_only(shape: StepShape, limits: Limits) -> bool:
+    """A shape with a token for each sequence takes only one-token spans, if a larger one can exist."""
+    return shape.tokens == shape.sequences < limits.max_step_tokens
+
+
+def unpack_batch(
+    words: jax.Array, shape: StepShape, limits: Limits, last_tokens: jax.Array
+) -> tuple[jax.Array, Batch]:
     tokens, positions, kv_lens, cu_q_lens, (decodes, spans), page_table = _fields(words, shape)
     tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
+    if decodes_only(shape, limits):
+        spans = decodes
     return tokens, Batch(positions, kv_lens, cu_q_lens, page_table, decodes, spans)
 
 
@@ -93,7 +102,8 @@ class Packer:
 
     def _smallest_shape(self, tokens: int, sequences: int) -> StepShape:
         for shape in self.shapes:
-            if tokens <= shape.tokens and sequences <= shape.sequences:
+            holds = tokens <= shape.tokens and sequences <= shape.sequences
+            if holds and (tokens == sequences or not decodes_only(shape, self.info.limits)):
                 return shape
         raise ValueError(f"No compiled shape holds {tokens} tokens of {sequences} sequences.")
 
@@ -168,7 +178,7 @@ def _field_sizes(shape: StepShape) -> Iterable[int]:
 def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
     """Views of the tokens, positions, kv_lens, cu_q_lens, the two counts, and the page table."""
     edges: list[int] = [0, *accumulate(_field_sizes(shape))]
-    fields = [words[start:end] for start, end in pairwise(edges)]
+    fields: list[Buffer] = [words[start:end] for start, end in pairwise(edges)]
     return [*fields, words[edges[-1] :].reshape(shape.sequences, -1)]
 
 

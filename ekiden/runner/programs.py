@@ -73,7 +73,7 @@ class Programs:
         def forward(
             model: Model[jax.Array], pools: Pools, last_tokens: jax.Array, words: jax.Array
         ) -> tuple[jax.Array, Pools]:
-            return transformer(model, pools, *unpack_batch(words, shape, last_tokens))
+            return transformer(model, pools, *unpack_batch(words, shape, self.limits, last_tokens))
 
         model = jax.tree.map(
             lambda weight: self._array(weight.shape(self.split), self.layout.dtype, weight.partition),

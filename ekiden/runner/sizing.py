@@ -30,7 +30,7 @@ _DEFAULTS = {
     "gpu": _Defaults("bfloat16", 64, 128, 2048),
     "tpu": _Defaults("bfloat16", 256, 256, 2048),
 }
-_CPU_POOL_BYTES = 3 * GIB // 4
+_CPU_POOL_BYTES = GIB // 2
 
 
 def choose_sizes(settings: EngineSettings, spec: ModelSpec, platform: str) -> tuple[CacheLayout, Limits]:
@@ -92,7 +92,7 @@ def host_pages(settings: EngineSettings, programs: Programs) -> int:
 def _cpu_pages(layout: CacheLayout, limits: Limits) -> int:
     """A CPU's memory is shared with whatever else runs there, so its pool does not take all of it.
 
-    It holds at least two full contexts, and at most two for each sequence: one running, one cached.
+    It holds at least one full context, and at most two for each sequence: one running, one cached.
     """
-    pair = 2 * layout.pages_for(limits.max_context)
-    return min(max(_CPU_POOL_BYTES // layout.page_bytes, pair), pair * limits.max_sequences)
+    context = layout.pages_for(limits.max_context)
+    return min(max(_CPU_POOL_BYTES // layout.page_bytes, context), 2 * context * limits.max_sequences)

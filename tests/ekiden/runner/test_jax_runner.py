@@ -77,6 +77,11 @@ def test_a_nan_stays_in_its_sequence_and_may_be_fed_back(runner):
     np.testing.assert_allclose(fed_back[1], expected[21], **CLOSE)
 
 
+def test_a_short_chunk_passes_over_the_shapes_for_decoding(runner):
+    tokens, expected = reference()
+    np.testing.assert_allclose(logits_after(runner, span(tokens, 0, 3, [7]))[0], expected[2], **CLOSE)
+
+
 def test_padding_writes_nowhere(runner):
     fill_with_nan(runner, [0, runner.info.pages - 1])
     logits_after(runner, span(reference()[0], 0, 9, [5]))
