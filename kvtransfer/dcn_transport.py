@@ -160,7 +160,7 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
         for size in self._layout.frame_sizes:
             sample = np.random.default_rng(size).random(self._layout.frame_shape(size), np.float32)
             for frame in (sample.astype(self._layout.dtype), runner.read_pages([0] * size)):
-                runner.write_pages([0] * size, await self._collect(await self._display(frame), size))()
+                await self._collect(await self._display(frame), size)
 
     def _deadline(self) -> datetime:
         return datetime.now() + timedelta(seconds=self._timeout_s)

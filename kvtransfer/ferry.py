@@ -106,6 +106,4 @@ class Ferry:
             devices = [host.devices_of(source)[0], host.devices_of(receiver)[0]]
             self._permutes[source, receiver] = permute = Collective(lower_permute, devices, layout)
             for size in layout.frame_sizes:
-                landed = permute(size).addressable_data(0).block_until_ready()
-                if receiver in host.runners:
-                    own[0].write_pages([0] * size, landed)()
+                permute(size).block_until_ready()

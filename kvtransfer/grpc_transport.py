@@ -17,6 +17,7 @@ from ekiden.core.messages import Source
 from ekiden.core.runner import Frame
 from ekiden.rpc import pages_pb2, pages_pb2_grpc
 from ekiden.rpc.channels import open_channel
+from ekiden.worker.buffers import empty_frame
 from ekiden.worker.transport import Peer
 from kvtransfer.control import LeaseService, failures, lease_from, refusals
 
@@ -79,7 +80,7 @@ class GrpcPeer:
         return lease_from(self.channels[0], lease_id, hashes)
 
     async def read(self, lease_id: str, first: int, count: int) -> Frame:
-        frame = np.empty(self._layout.frame_shape(count), self._layout.dtype)
+        frame = empty_frame(self._layout, count)
         data, filled, digest = _bytes_of(frame), 0, xxh3_64()
         call = next(self._readers)(pages_pb2.FrameRequest(lease=lease_id, first=first, count=count))
         with failures(call):

@@ -2,11 +2,9 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from itertools import permutations
 from typing import Any
 
 import grpc
-import jax
 
 from ekiden.cache.leases import Offer
 from ekiden.config.topology import Member
@@ -24,9 +22,6 @@ from kvtransfer.grpc_transport import GrpcPeer, GrpcTransport
 
 
 def make_ici_transports(host: Host) -> dict[Member, "IciTransport"]:
-    for source, receiver in permutations(host.runners.values(), 2):
-        for size in source.info.identity.layout.frame_sizes:
-            receiver.write_pages([0] * size, _for_resharding(source.read_pages([0] * size)))()
     afar = frozenset(member.id for member in host.group.members if member not in host.runners)
     links = Links(afar, Ferry(host, host.post) if host.post and host.runners else None)
     return {member: IciTransport(links) for member in host.runners}
@@ -38,6 +33,7 @@ class Links:
 
     afar: frozenset[str] = frozenset()  # the ids of those on other hosts
     ferry: Ferry | None = None
+    # Those in this process are read directly, and `write_pages` moves the frame with a `device_put`.
     near: dict[str, Peer] = field(default_factory=dict)
 
 
@@ -49,7 +45,7 @@ class IciTransport(pages_pb2_grpc.IciServicer):
     def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
         self._id = worker_id
         self._own = own
-        self._links.near[worker_id] = NearPeer(own)
+        self._links.near[worker_id] = own
         self._grpc.attach(worker_id, server, own, layout)
         pages_pb2_grpc.add_IciServicer_to_server(self, server)
 
@@ -78,19 +74,6 @@ class IciTransport(pages_pb2_grpc.IciServicer):
 
 
 @dataclass(frozen=True, slots=True)
-class NearPeer:
-    """In this process. The receiver's `write_pages` reshards the frame with a `device_put`."""
-
-    lender: Peer
-
-    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
-        return self.lender.lease(lease_id, hashes)
-
-    async def read(self, lease_id: str, first: int, count: int) -> Frame:
-        return _for_resharding(await self.lender.read(lease_id, first, count))
-
-
-@dataclass(frozen=True, slots=True)
 class FarPeer:
     """On another host of this slice."""
 
@@ -109,8 +92,3 @@ class FarPeer:
             with failures(call):
                 await call
             return await frame
-
-
-def _for_resharding(frame: Frame) -> Frame:
-    """JAX divides an array on the device if one device holds it, but through the host if several do."""
-    return frame.addressable_data(0) if isinstance(frame, jax.Array) else frame

@@ -22,20 +22,16 @@ _STACKED = P(MESH_AXIS)  # each device has a frame: the first the real one, the 
 
 def lower_permute(mesh: Mesh | AbstractMesh, layout: CacheLayout, pages: int) -> Lowered:
     """To the second device."""
-    return _lower(lambda frame: lax.ppermute(frame, MESH_AXIS, [(0, 1)]), mesh, layout, pages, _STACKED)
+    return _lower(lambda bits: lax.ppermute(bits, MESH_AXIS, [(0, 1)]), mesh, layout, pages, _STACKED)
 
 
 def lower_broadcast(mesh: Mesh | AbstractMesh, layout: CacheLayout, pages: int) -> Lowered:
     """To every device."""
-
-    def broadcast(frame: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(lax.psum(bits_of(frame), MESH_AXIS), frame.dtype)
-
-    return _lower(broadcast, mesh, layout, pages, P())
+    return _lower(lambda bits: lax.psum(bits, MESH_AXIS), mesh, layout, pages, P())
 
 
 def bits_of(frame: jax.Array) -> jax.Array:
-    """As integers, to which adding zero changes nothing, whatever floats they spell."""
+    """As integers, which keep every bit. XLA's float arithmetic, and its moves of bfloat16, may not."""
     return lax.bitcast_convert_type(frame, f"uint{8 * frame.dtype.itemsize}")
 
 
@@ -76,12 +72,15 @@ def _blank(layout: CacheLayout, pages: int, device: jax.Device) -> jax.Array:
 
 
 def _lower(
-    local: Callable[[jax.Array], jax.Array],
+    move: Callable[[jax.Array], jax.Array],
     mesh: Mesh | AbstractMesh,
     layout: CacheLayout,
     pages: int,
     out: P,
 ) -> Lowered:
+    def local(frame: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(move(bits_of(frame)), frame.dtype)
+
     shape = layout.frame_shape(pages * mesh.size)
     frames = jax.ShapeDtypeStruct(shape, layout.dtype, sharding=NamedSharding(mesh, _STACKED))
     program = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=_STACKED, out_specs=out))

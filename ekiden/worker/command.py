@@ -4,8 +4,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -56,8 +55,8 @@ def run_worker(roles: list[RoleName], options: Options, parts: Parts) -> None:
         options.host_index or 0,
         options.coordinator or "",
     )
-    with _abrupt_exit() if group.hosts > 1 else nullcontext():
-        run_until_signalled(serve_group(config, group, site, parts, lambda _: None))
+    serving = serve_group(config, group, site, parts, lambda _: None)
+    run_until_signalled(serving if group.hosts == 1 else _then_exit(serving))
 
 
 def main(parts: Parts) -> None:
@@ -105,13 +104,13 @@ def _check_hosts(group: Group, options: Options) -> None:
         )
 
 
-@contextmanager
-def _abrupt_exit() -> Iterator[None]:
-    """An orderly exit would wait for the other hosts, and for collectives that can no longer end."""
+async def _then_exit(serving: Awaitable[None]) -> None:
+    """An orderly exit would wait for the other hosts, and for threads in collectives that can never end."""
     try:
-        yield
+        await serving
     except Exception as errors:
         error = first_error(errors)
         log.error("ekiden: %s", error, exc_info=None if isinstance(error, EkidenError) else error)
         os._exit(1)
-    os._exit(0)
+    finally:
+        os._exit(0)

@@ -8,12 +8,14 @@ import numpy as np
 from ekiden.cache.leases import Location
 from ekiden.core.layout import CacheLayout
 from ekiden.core.runner import Frame
+from ekiden.worker.buffers import empty_frame
 
 
 class HostTier:
     """Copies run in threads, without the GIL, so steps do not wait for them."""
 
     def __init__(self, layout: CacheLayout, pages: int) -> None:
+        self._layout = layout
         self._pages = np.empty(layout.frame_shape(pages), layout.dtype)  # resident only once written
 
     async def store(self, pages: Sequence[int], frame: Awaitable[Frame]) -> None:
@@ -23,7 +25,9 @@ class HostTier:
         """A frame of pages from this tier. Those that are on the device come from `from_device`."""
 
         def gather() -> Frame:
-            frame = self._pages[[0 if on_device else page for on_device, page in locations]]
+            frame = empty_frame(self._layout, len(locations))
+            pages = [0 if on_device else page for on_device, page in locations]
+            np.take(self._pages, pages, axis=0, out=frame, mode="clip")  # any other mode copies twice
             if from_device is not None:
                 rows = [location.on_device for location in locations]
                 frame[rows] = np.asarray(from_device)[rows]

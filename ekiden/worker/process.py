@@ -18,6 +18,7 @@ from ekiden.runner.devices import claim_devices
 from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.worker.background import in_background
+from ekiden.worker.buffers import reuse_freed_frames
 from ekiden.worker.server import WorkerServer
 from ekiden.worker.transport import Transport
 
@@ -64,6 +65,7 @@ async def serve_group(
         servers = {one: WorkerServer(one.id, site.host, site.ports.get(one, 0)) for one in host.led}
         transports = await in_background(_prepare, config, host, site, parts)
         settle_garbage_collector()
+        reuse_freed_frames()
         for member, server in servers.items():
             runner = host.runners[member]
             scheduler = Scheduler(runner.info, parts.roles[member.role], config.transfer_timeout_s)

@@ -21,14 +21,16 @@ class _Actor:
     def _launch(self, server: Coroutine[Any, Any, None]) -> None:
         self._ended: Future[Any] = Future()
 
-        def run() -> None:
+        async def run() -> (
+            None
+        ):  # it reports before the loop closes, which waits for threads that may be stuck
             try:
-                self._ended.set_result(uvloop.run(server))
+                self._ended.set_result(await server)
             except BaseException as error:
                 self._ended.set_exception(first_error(error))
 
         configure_logging()
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=uvloop.run, args=[run()], daemon=True).start()
 
     def ended(self) -> None:
         """Blocks while the server lives, then raises what ended it."""

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from jax.sharding import use_abstract_mesh
+
+from ekiden.core.layout import CacheLayout
+from ekiden.core.step import Limits
+from ekiden.models.sharding import Split
+from ekiden.models.spec import read_spec
+from ekiden.multihost.collectives import Collective, lower_broadcast, lower_permute
+from ekiden.runner.programs import Programs
+from tests.support.checkpoints import write_checkpoint
+from tests.support.runners import DEVICES
+from tests.support.tpu import CHIPS, tpu_mesh
+from tests.support.transport_contract import LAYOUT, expected_bits
+
+TPU_LAYOUT = CacheLayout(layers=32, kv_heads=8, head_dim=128, page_size=256, dtype="bfloat16")
+
+
+def test_a_broadcast_keeps_every_bit():
+    bits = expected_bits("any", 0, 2)
+    spread = Collective(lower_broadcast, DEVICES[:3], LAYOUT)(2, bits.view(LAYOUT.dtype))
+    assert [np.array_equal(np.asarray(s.data).view(np.uint16), bits) for s in spread.addressable_shards] == [
+        True
+    ] * 3
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("lower", "devices", "operation"),
+    [(lower_permute, 2, "collective_permute"), (lower_broadcast, 16, "all_reduce")],
+)
+def test_the_collectives_lower_for_tpus(chip, lower, devices, operation):
+    with use_abstract_mesh(mesh := tpu_mesh(chip, devices)):
+        assert f"stablehlo.{operation}" in lower(mesh, TPU_LAYOUT, 1).as_text()
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_both_ends_of_a_move_within_a_host_lower_for_tpus(chip, tmp_path):
+    """Between them is a `device_put`, which is no program as long as each device has the whole frame."""
+    spec = read_spec(write_checkpoint("llama", tmp_path))
+    layout = CacheLayout(spec.layers, spec.kv_heads, spec.head_dim, 128, "bfloat16")
+
+    def lower(program, devices):
+        with use_abstract_mesh(mesh := tpu_mesh(chip, devices)):
+            return program(Programs(Split(spec, devices), layout, Limits(512, 4, 128), 8, mesh, "xla"), 2)
+
+    sent, taken = lower(Programs.read, 2).out_info, lower(Programs.write, 4).in_avals[0][2]
+    assert (sent.shape, sent.dtype) == (taken.shape, taken.dtype) == (layout.frame_shape(2), "bfloat16")
