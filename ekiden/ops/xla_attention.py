@@ -21,7 +21,7 @@ from ekiden.ops.batch import Batch
 _DECODE_BLOCK_TOKENS = 128
 _DECODE_TILES_A_TURN = 8
 _PREFILL_BLOCK_TOKENS = 128
-_PREFILL_TILE_QUERIES = 128
+_PREFILL_TILE_QUERIES = 256
 _NO_PAGE = 2**31 - 1  # past any pool, so a write to it is dropped
 _MASKED = -1e30  # finite, so that the difference of two masked scores is no NaN
 

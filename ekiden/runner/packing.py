@@ -179,7 +179,8 @@ def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
     """Views of the tokens, positions, kv_lens, cu_q_lens, the two counts, and the page table."""
     edges: list[int] = [0, *accumulate(_field_sizes(shape))]
     fields: list[Buffer] = [words[start:end] for start, end in pairwise(edges)]
-    return [*fields, words[edges[-1] :].reshape(shape.sequences, -1)]
+    fields.append(words[edges[-1] :].reshape(shape.sequences, -1))
+    return fields
 
 
 def _check_ids(kind: str, ids: Sequence[int], count: int) -> None:
