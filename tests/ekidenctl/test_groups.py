@@ -1,0 +1,112 @@
+"""Groups that span hosts, under `ekiden serve` on a Ray cluster of several nodes."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from ekiden.config.topology import CHIPS, CHIPS_PER_SLICE_HOST
+from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import Deployment, wait_for
+from tests.support.references import tiny_reference
+
+RAY_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Each node has room for both hosts of a group, so it is the placement group that keeps them apart.
+CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+cluster, small = Cluster(), {"object_store_memory": 80 << 20}
+for _ in range(2):
+    cluster.add_node(num_cpus=0, resources={"cpu_devices": 2}, include_dashboard=False, **small)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@contextmanager
+def ray_cluster():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", CLUSTER], env=os.environ | RAY_ENVIRONMENT, **pipes
+    ) as nodes:
+        yield nodes.stdout.readline().strip()
+
+
+def node_of(worker):
+    return next(parent.pid for parent in psutil.Process(worker["pid"]).parents() if parent.name() == "raylet")
+
+
+def test_killing_one_member_restarts_its_whole_group_and_streams_finish_rightly(tmp_path):
+    reference, model = tiny_reference("llama"), write_checkpoint("llama", tmp_path / "model")
+    pool = {"workers": 2, "max_sequences": 1}
+    config = {
+        "model": str(model),
+        "compile_cache": str(tmp_path / "compiled"),
+        "kv_transfer": "ici",
+        "devices_per_host": 1,
+        "remote_prefill": "always",
+        "prefill": pool | {"max_step_tokens": 16},
+        "decode": pool | {"max_step_tokens": 1},
+    }
+    with ray_cluster() as address, Deployment(tmp_path, ray_address=address, **config) as cluster:
+        cluster.start("serve", env=RAY_ENVIRONMENT)
+        cluster.wait_until_ready(workers=4)
+        before = cluster.workers()
+        for index in range(2):
+            assert node_of(before[f"prefill-{index}"]) != node_of(before[f"decode-{index}"])
+        whole = cluster.complete(reference.prompt, 400).parse().choices[0].text
+        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        assert whole.startswith(tokenizer.decode(reference.continuation).rstrip("\ufffd"))
+        assert cluster.pulled_bytes("ici") > 0
+
+        with ThreadPoolExecutor() as threads:
+            replies = list(
+                threads.map(lambda _: cluster.complete(reference.prompt, 400, stream=True), range(6))
+            )
+            doomed = wait_for(
+                lambda: [w for w in cluster.workers().values() if w["role"] == "decode" and w["running"]]
+            )
+            psutil.Process(doomed[0]["pid"]).kill()
+            texts = threads.map(
+                lambda reply: "".join(part.choices[0].text for part in reply.parse()), replies
+            )
+            assert list(texts) == [whole] * 6
+
+        wait_for(lambda: len(cluster.workers()) == 2)
+        cluster.wait_until_ready(workers=4)
+        index = doomed[0]["id"][-1]
+        restarted = {
+            name for name, worker in cluster.workers().items() if worker["pid"] != before[name]["pid"]
+        }
+        assert restarted == {f"prefill-{index}", f"decode-{index}"}
+        assert not any(psutil.pid_exists(before[name]["pid"]) for name in restarted)
+        cluster.wait_until_idle()
+
+
+def test_heads_that_do_not_divide_are_refused_before_ray_starts(tmp_path):
+    model = write_checkpoint("llama", tmp_path / "model")
+    with Deployment(tmp_path, model=str(model), decode={"tensor_parallel": 3}) as cluster:
+        assert cluster.start("serve").wait(60) == 1
+        assert "8 attention heads do not divide by 3" in cluster.log()
+        assert "Starting Ray" not in cluster.log()
+
+
+@pytest.mark.parametrize("hardware", CHIPS)
+def test_ray_knows_every_slice_and_counts_its_hosts_as_we_do(hardware):
+    from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
+    from ray.util.tpu import get_tpu_worker_resources
+
+    from ekidenctl.pools.resources import TPU_VERSIONS
+
+    for chips, shape in CHIPS[hardware].slices.items():
+        assert shape in VALID_TPU_TOPOLOGY[TPU_VERSIONS[hardware]]
+        hosts, bundle = get_tpu_worker_resources(
+            shape, TPU_VERSIONS[hardware], chips_per_vm=CHIPS_PER_SLICE_HOST
+        )
+        assert (hosts, bundle["TPU"]) == (chips // CHIPS_PER_SLICE_HOST, CHIPS_PER_SLICE_HOST)
