@@ -2,21 +2,50 @@
 
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
-from ekiden.scheduler.role import Fill, doublings, share_prefill
+from ekiden.scheduler.deadlines import deadline_s, order_prompts, slack_s
+from ekiden.scheduler.draft import Draft
+from ekiden.scheduler.role import growing, prompt_shapes
 from ekiden.scheduler.sequence import Sequence
+
+_LONGEST_GAP_TPOTS = 10  # slack adds up over a long reply, but a reader notices one long pause
+_OVERHEAD_SHARE = 0.25  # the most that a chunk may spend on touching experts
+_OVERDUE_SHARE = 0.25  # of the worker's time, for a prompt that slack has failed to serve
+_BATCH_SHARE = 0.8  # of the tightest target, up to which batch streams may lengthen a step
 
 
 class DecodeRole:
-    """Every stream advances in every step. Prompts share the room that is left."""
+    """Every stream advances in every step. Prompts get the time that the streams can spare."""
 
     name: RoleName = "decode"
 
     def shapes(self, limits: Limits) -> list[StepShape]:
-        sizes = {*doublings(1, limits.max_sequences), *doublings(1, limits.max_step_tokens)}
-        return [StepShape(tokens, min(tokens, limits.max_sequences)) for tokens in sorted(sizes)]
+        batches = [StepShape(streams, streams) for streams in growing(1, limits.max_sequences, 2)]
+        return batches + prompt_shapes(limits, limits.max_sequences)
 
-    def fill(self, runnable: list[Sequence], limits: Limits, now: float) -> Fill:
-        streams = [(sequence, 1) for sequence in runnable if sequence.gap == 1]
-        prompts = [sequence for sequence in runnable if sequence.gap > 1]
-        room = limits.max_step_tokens - len(streams)
-        return Fill(streams + share_prefill(prompts, room, len(prompts)))
+    def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
+        streams = [s for s in runnable if s.length - s.computed == 1 and not s.batch]
+        draft.add_streams(streams)
+        if len(streams) == len(runnable):
+            return
+        tpot_s = min((sequence.tpot_s for sequence in streams), default=float("inf"))
+        for sequence in runnable:
+            if sequence.batch and sequence.gap == 1:
+                context = draft.work.context + sequence.length
+                if draft.costs.decode_s(draft.work.streams + 1, context) <= _BATCH_SHARE * tpot_s:
+                    draft.add_streams([sequence])
+        if prompts := order_prompts([sequence for sequence in runnable if sequence.gap > 1], draft):
+            _add_prompts(draft, prompts, streams, _LONGEST_GAP_TPOTS * tpot_s)
+
+
+def _add_prompts(draft: Draft, prompts: list[Sequence], streams: list[Sequence], longest_s: float) -> None:
+    costs, now, first = draft.costs, draft.starts_s, prompts[0]
+    step_s = costs.step_s(draft.work)
+    limit_s = min(step_s + slack_s(streams, step_s, now) / (2 if first.batch else 1), longest_s)
+    # Slack builds up, so a few efficient chunks serve a prompt sooner than many small ones.
+    overhead_s = costs.chunk_overhead_s(draft.work.streams) if streams else 0
+    efficient = int(min(overhead_s / _OVERHEAD_SHARE, longest_s / 4) / costs.token_s)
+    draft.add_prompts(prompts, limit_s, efficient)
+
+    if not draft.work.tokens and now > deadline_s(first):
+        draft.add_prompts([first], max(longest_s, draft.smallest_chunk_s(first)))
+        first.overdue_s = now + costs.step_s(draft.work) / _OVERDUE_SHARE

@@ -3,22 +3,24 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from itertools import count
+from time import monotonic
 from uuid import uuid4
 
 from prometheus_client import CollectorRegistry
 
+from ekiden.config.schema import Config
 from ekiden.core.messages import Hello, Report
+from ekiden.cost.model import PRICES
 from router.generation import Job, JobError, Progress
-from router.link import Link
+from router.link import Links
 from router.metrics import ClusterMetrics
-from router.policy.dispatcher import Dispatcher, Send
+from router.policy.admission import Admission
+from router.policy.dispatcher import TICK_S, Dispatcher, Send
 from router.policy.fleet import Fleet
+from router.policy.placement import SloPolicy
 
 log = logging.getLogger(__name__)
-
-_DISCOVERY_PERIOD_S = 0.5
 
 
 class Mailbox:
@@ -34,7 +36,7 @@ class Mailbox:
         if isinstance(news, JobError):
             self._error = news
         elif self._progress:
-            self._progress = replace(news, tokens=[*self._progress.tokens, *news.tokens])
+            self._progress = news._replace(tokens=[*self._progress.tokens, *news.tokens])
         else:
             self._progress = news
         self._arrived.set()
@@ -52,27 +54,26 @@ class Mailbox:
 class Cluster:
     """The API's `Backend`."""
 
-    def __init__(self, vocab_size: int, max_queue: int, registry: CollectorRegistry) -> None:
+    def __init__(self, config: Config, vocab_size: int, registry: CollectorRegistry) -> None:
         self._fleet = Fleet(vocab_size)
-        self._dispatcher = Dispatcher(self._fleet, uuid4().hex[:12], max_queue)
+        policy = SloPolicy(self._fleet, always_remote=config.remote_prefill == "always")
+        shares = {name: tenant.share for name, tenant in config.tenants.items()}
+        admission = Admission(self._fleet, policy, config.max_queue, shares)
+        self._dispatcher = Dispatcher(self._fleet, policy, admission, uuid4().hex[:12])
         self._metrics = ClusterMetrics(registry, self._fleet)
-        self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+        self._links = Links(self)
         self._mailboxes: dict[int, Mailbox] = {}
         self._keys = count()
         self._has_been_ready = False
 
     async def run(self, discover: Callable[[], Awaitable[set[str]]]) -> None:
-        """Keep a link to every address that `discover` gives, until cancelled."""
+        """Until cancelled. `discover` gives the workers' addresses."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._links.run(discover))
             while True:
-                addresses = await discover()
-                for address in addresses - self._links.keys():
-                    link = Link(address, self)
-                    self._links[address] = link, tasks.create_task(link.run())
-                # A live worker stays, so that a hiccup in DNS costs no streams.
-                for address in self._links.keys() - addresses - self._fleet.workers.keys():
-                    self._links.pop(address)[1].cancel()
-                await asyncio.sleep(_DISCOVERY_PERIOD_S)
+                await asyncio.sleep(TICK_S)
+                self._dispatcher.tick(monotonic())
+                self._act()
 
     @property
     def unready_reason(self) -> str | None:
@@ -81,7 +82,7 @@ class Cluster:
                 f" {w.id} is not used: {w.problem}." for w in self._fleet.workers.values() if w.problem
             ]
             return "No decode worker is ready." + "".join(problems)
-        self._has_been_ready = self._has_been_ready or all(link.tried for link, _ in self._links.values())
+        self._has_been_ready = self._has_been_ready or self._links.all_tried
         return None if self._has_been_ready else "Still connecting to the workers."
 
     @property
@@ -90,15 +91,16 @@ class Cluster:
 
     def generate(self, job: Job) -> Mailbox:
         key = next(self._keys)
-        self._dispatcher.submit(key, job)
         self._mailboxes[key] = mailbox = Mailbox(lambda: self._close(key))
+        self._dispatcher.submit(key, job, monotonic())
         self._act()
         return mailbox
 
     def drain(self, worker_id: str) -> bool:
         workers = [worker for worker in self._fleet.workers.values() if worker.id == worker_id]
         for worker in workers:
-            self._dispatcher.drain(worker)
+            worker.state = "draining" if worker.state == "ready" else worker.state
+        self._dispatcher.tick(monotonic())
         self._act()
         return bool(workers)
 
@@ -111,13 +113,15 @@ class Cluster:
                 "problem": worker.problem or None,
                 "address": worker.address,
                 "pid": worker.hello.pid,
-                "running": worker.load.running,
-                "waiting": worker.load.waiting,
-                "leases": worker.load.leases,
-                "pages_in_use": worker.load.pages_in_use,
+                "running": worker.reported.running,
+                "waiting": worker.reported.waiting,
+                "leases": worker.reported.leases,
+                "pages_in_use": worker.reported.pages_in_use,
                 "pages": worker.hello.info.pages,
                 "host_pages": worker.hello.info.host_pages,
                 "compilations": worker.compilations,
+                "weights": worker.hello.info.identity.weights,
+                "step_costs": dict(zip(worker.costs._fields[:PRICES], worker.own_costs, strict=False)),
             }
             for worker in sorted(self._fleet.workers.values(), key=lambda worker: worker.id)
         ]
@@ -134,13 +138,13 @@ class Cluster:
 
     def on_report(self, address: str, report: Report) -> None:
         self._metrics.count(report)
-        self._dispatcher.on_report(self._fleet.workers[address], report)
+        self._dispatcher.on_report(self._fleet.workers[address], report, monotonic())
         self._act()
 
     def on_lost(self, address: str) -> None:
         worker = self._fleet.workers[address]
         log.info("%s left", worker.id)
-        self._dispatcher.on_worker_lost(worker)
+        self._dispatcher.on_worker_lost(worker, monotonic())
         self._act()
 
     def _close(self, key: int) -> None:
@@ -151,6 +155,6 @@ class Cluster:
     def _act(self) -> None:
         for effect in self._dispatcher.take_effects():
             if isinstance(effect, Send):
-                self._links[effect.worker.address][0].send(effect.command)
+                self._links.send(effect.worker.address, effect.command)
             else:
                 self._mailboxes[effect.key].put(effect.news)

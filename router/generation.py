@@ -1,10 +1,23 @@
 """What the HTTP API asks of the cluster, and what it gets back. Tokens only, no text."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, Self
 
+from ekiden.config.schema import Slo
 from ekiden.core.request import Sampling, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    ttft_s: float = math.inf
+    tpot_s: float = math.inf
+    batch: bool = False  # no targets, and only capacity that nothing else wants
+
+    @classmethod
+    def of(cls, slo: Slo) -> Self:
+        return cls((slo.ttft_ms or math.inf) / 1000, (slo.tpot_ms or math.inf) / 1000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,10 +27,11 @@ class Job:
     sampling: Sampling
     stop_tokens: frozenset[int]
     tenant: str = ""
+    targets: Targets = Targets()
+    age_s: float = field(default=0, compare=False)  # since the request arrived, which is when its TTFT began
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
+class Progress(NamedTuple):
     """The tokens since the last one. A stop token that ends the job is the last of them."""
 
     tokens: Sequence[int]
@@ -30,9 +44,15 @@ class Progress:
 class JobError(Exception):
     """The job cannot be finished. The message is for the client."""
 
-    def __init__(self, kind: Literal["invalid", "overloaded", "unavailable", "failed"], message: str) -> None:
+    def __init__(
+        self,
+        kind: Literal["invalid", "overloaded", "unavailable", "failed"],
+        message: str,
+        retry_after_s: int = 1,
+    ) -> None:
         super().__init__(message)
         self.kind = kind
+        self.retry_after_s = retry_after_s
 
 
 class Generation(Protocol):
@@ -55,7 +75,7 @@ class Backend(Protocol):
         """The longest sequence that every worker can hold. Valid while the cluster is ready."""
 
     def generate(self, job: Job) -> Generation:
-        """Raises `JobError` if the job is refused."""
+        """A refusal, like any failure, is raised by the generation."""
 
     def drain(self, worker_id: str) -> bool:
         """Move a worker's streams away, and give it no more. False if there is no such worker."""

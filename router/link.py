@@ -1,7 +1,8 @@
-"""The router's one connection to a worker."""
+"""Connections to workers: one long-lived stream to each."""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import grpc
@@ -13,6 +14,7 @@ from ekiden.rpc.channels import open_channel
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
+_DISCOVERY_PERIOD_S = 0.5
 _GREETING_TIMEOUT_S = 5
 _COMMANDS_PER_MESSAGE = 16  # prompts of a million tokens stay below the message limit
 
@@ -28,12 +30,39 @@ class Listener(Protocol):
     def on_lost(self, address: str) -> None: ...
 
 
+class Links:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+
+    @property
+    def all_tried(self) -> bool:
+        return all(link.tried for link, _ in self._links.values())
+
+    def send(self, address: str, command: Command) -> None:
+        self._links[address][0].send(command)
+
+    async def run(self, discover: Callable[[], Awaitable[set[str]]]) -> None:
+        """Keep a link to every address that `discover` gives, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                addresses = await discover()
+                for address in addresses - self._links.keys():
+                    link = Link(address, self._listener)
+                    self._links[address] = link, tasks.create_task(link.run())
+                # A live worker stays, so that a hiccup in DNS costs no streams.
+                for address in self._links.keys() - addresses:
+                    if not self._links[address][0].connected:
+                        self._links.pop(address)[1].cancel()
+                await asyncio.sleep(_DISCOVERY_PERIOD_S)
+
+
 class Link:
     """It reconnects for ever. Each connection starts from nothing, with the worker's whole cache."""
 
     def __init__(self, address: str, listener: Listener) -> None:
         self.address = address
-        self.tried = False
+        self.tried = self.connected = False
         self._listener = listener
         self._outbox: list[Command] = []
         self._has_mail = asyncio.Event()
@@ -58,7 +87,7 @@ class Link:
             greeting = await anext(news, None)
         if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
             return
-        self.tried = True
+        self.tried = self.connected = True
         writer = asyncio.create_task(self._write(call))
         try:
             expected = 0
@@ -70,6 +99,7 @@ class Link:
                 self._listener.on_report(self.address, wire.decode_report(message.report))
         finally:
             writer.cancel()
+            self.connected = False
             self._listener.on_lost(self.address)
             self._outbox.clear()
 

@@ -6,12 +6,16 @@ from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import GaugeMetricFamily
 
 from ekiden.core.messages import Report
-from router.policy.fleet import Fleet, Worker
+from router.policy.fleet import Fleet
+from router.policy.worker import Worker
 
 _GAUGES: dict[str, tuple[str, Callable[[Worker], int]]] = {
-    "running": ("Sequences that hold pages", lambda worker: worker.load.running),
-    "waiting": ("Sequences that wait for pages", lambda worker: worker.load.waiting),
-    "pages_in_use": ("Device pages held by sequences and leases", lambda worker: worker.load.pages_in_use),
+    "running": ("Sequences that hold pages", lambda worker: worker.reported.running),
+    "waiting": ("Sequences that wait for pages", lambda worker: worker.reported.waiting),
+    "pages_in_use": (
+        "Device pages held by sequences and leases",
+        lambda worker: worker.reported.pages_in_use,
+    ),
     "pages": ("Device pages in all", lambda worker: worker.hello.info.pages),
     "compilations": ("Programs compiled or loaded", lambda worker: worker.compilations),
 }

@@ -32,9 +32,8 @@ async def serve_router(config: Config, discover: Callable[[], Awaitable[set[str]
     with listen(config.host, config.port) as port:
         text = ModelText.load(config.model, config.tokenizer)
         registry = CollectorRegistry()
-        cluster = Cluster(text.vocab_size, config.max_queue, registry)
-        name = config.served_name or config.model
-        app = create_app(cluster, text, model_name=name, api_keys=config.api_keys, registry=registry)
+        cluster = Cluster(config, text.vocab_size, registry)
+        app = create_app(cluster, text, config, registry)
         settings = uvicorn.Config(
             app, lifespan="off", log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_S
         )
@@ -44,4 +43,4 @@ async def serve_router(config: Config, discover: Callable[[], Awaitable[set[str]
             tasks.create_task(_Server(settings).serve([port]))
             while cluster.unready_reason:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
-            log.info("Serving %s at http://%s/v1", name, join_address(config.host, config.port))
+            log.info("Serving %s at http://%s/v1", config.name, join_address(config.host, config.port))

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ekiden.cache.manager import CacheManager
-from ekiden.cache.pool import PagePool
+from ekiden.cache.manager import CacheManager, Run
 from ekiden.core.errors import TransferError
 
 
@@ -24,7 +23,9 @@ class Location(NamedTuple):
 class _Lease:
     hashes: list[bytes]
     deadline_s: float
-    held: list[tuple[PagePool, int]] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    pages: int = 0  # in those runs
+    locations: list[Location] = field(default_factory=list)  # the same pages, one by one
     final: bool = False
 
 
@@ -46,16 +47,22 @@ class Leases:
 
     def offer(self, lease_id: str) -> Offer:
         lease = self._get(lease_id)
-        return Offer(len(lease.held), lease.final)
+        return Offer(lease.pages, lease.final)
 
     def locate(self, lease_id: str, first: int, count: int, now: float) -> list[Location]:
         """Where some of the offered pages are. Renews the lease."""
         lease = self._get(lease_id)
-        if not 0 <= first < first + count <= len(lease.held):
+        if not 0 <= first < first + count <= lease.pages:
             raise TransferError(f"lease {lease_id} does not hold {count} pages from page {first}")
-        lease.deadline_s = now + self._timeout_s
-        held = lease.held[first : first + count]
-        return [Location(pool is self._cache.device, page) for pool, page in held]
+        self.renew(lease_id, now)
+        if len(lease.locations) < lease.pages:
+            lease.locations = [
+                Location(pool is self._cache.device, p) for pool, run in lease.runs for p in run
+            ]
+        return lease.locations[first : first + count]
+
+    def renew(self, lease_id: str, now: float) -> None:
+        self._get(lease_id).deadline_s = now + self._timeout_s
 
     def extend(self) -> None:
         """Take hold of pages that have been published since."""
@@ -77,8 +84,8 @@ class Leases:
         """The one way out, for acknowledgement, cancellation and expiry. Harmless to repeat."""
         lease = self._leases.pop(lease_id, None)
         if lease is not None:
-            for pool, page in reversed(lease.held):
-                pool.unpin(page)
+            for pool, pages in lease.runs:
+                pool.unpin(pages)
 
     def _get(self, lease_id: str) -> _Lease:
         if lease_id not in self._leases:
@@ -86,13 +93,10 @@ class Leases:
         return self._leases[lease_id]
 
     def _extend(self, lease: _Lease) -> None:
-        while len(lease.held) < len(lease.hashes):
-            page_hash = lease.hashes[len(lease.held)]
-            found = self._cache.locate(page_hash)
-            if found is None:
-                lease.final = not self._cache.is_computing(page_hash)
-                return
-            pool, page = found
-            pool.pin(page)
-            lease.held.append(found)
-        lease.final = True
+        for pool, pages in self._cache.locate(lease.hashes[lease.pages :]):
+            pool.pin(pages)
+            lease.runs.append((pool, pages))
+            lease.pages += len(pages)
+        lease.final = lease.pages == len(lease.hashes) or not self._cache.is_computing(
+            lease.hashes[lease.pages]
+        )

@@ -1,17 +1,17 @@
 """Which device pages are copied to the host tier, and when."""
 
+from itertools import compress
 from typing import NamedTuple
 
 from ekiden.cache.pool import PagePool
-from ekiden.core.layout import CacheLayout
 
 
 class Backup(NamedTuple):
-    """One frame to copy. Its read must go to the device before any later step or write."""
+    """Pages to copy. They must be read before any later step or write goes to the device."""
 
-    device_pages: tuple[int, ...]
-    host_pages: tuple[int, ...]
-    hashes: tuple[bytes, ...]
+    device_pages: list[int]
+    host_pages: list[int]
+    hashes: list[bytes]
 
 
 class Spill:
@@ -20,48 +20,46 @@ class Spill:
     Some room is always cleared ahead, so that neither a step nor a small request waits for a copy.
     """
 
-    def __init__(self, device: PagePool, host: PagePool, layout: CacheLayout, step_tokens: int) -> None:
+    def __init__(self, device: PagePool, host: PagePool, window_pages: int) -> None:
         self._device = device
         self._host = host
-        self._layout = layout
-        self._frame_pages = layout.frame_sizes[-1]
-        self._window_pages = layout.frames_in_flight(step_tokens) * self._frame_pages
-        self._headroom_pages = min(device.size // 8, self._window_pages)
+        self._window_pages = window_pages
+        self._headroom_pages = min(device.size // 16, window_pages // 2)
         self._copying_pages = 0
-        self._untaken: list[tuple[int, int, bytes]] = []
+        self._untaken: list[Backup] = []
 
     def clear(self, pages: int) -> bool:
         """Work toward `pages` device pages that can be reused with nothing lost. True once there are."""
         if not self._host.size:
             return True
-        while self._device.expendable < pages and self._copying_pages < self._window_pages:
-            if self._copying_pages and not self._host.available:
-                break  # the tier is smaller than the window
-            retired = self._device.retire()
-            if retired is None:
-                break
-            page, page_hash = retired
-            if (twin := self._host.find(page_hash)) is not None:
-                self._host.pin(twin)  # with the next line, makes it the most recently used
-                self._host.unpin(twin)
-            elif self._host.available:
-                self._untaken.append((page, self._host.allocate(), page_hash))
-                self._copying_pages += 1
-        return self._device.expendable >= pages
+        while (missing := pages - self._device.expendable) > 0:
+            room = min(self._window_pages - self._copying_pages, self._host.available)
+            if not room and not self._copying_pages:
+                return True  # leases hold the whole tier, so there is nothing to wait for
+            if not self._retire(min(missing, room)):
+                return False
+        return True
 
     def take_backups(self) -> list[Backup]:
         if self._device.expendable < self._headroom_pages:
-            self.clear(
-                self._headroom_pages + min(self._headroom_pages, self._frame_pages)
-            )  # a frame at a time
-        backups = []
-        while self._untaken:
-            count = self._layout.next_frame(len(self._untaken))
-            backups.append(Backup(*zip(*self._untaken[:count], strict=True)))
-            del self._untaken[:count]
+            self.clear(2 * self._headroom_pages)
+        backups, self._untaken = self._untaken, []
         return backups
 
     def finish(self, backup: Backup) -> None:
         self._copying_pages -= len(backup.hashes)
-        for page, page_hash in zip(backup.host_pages, backup.hashes, strict=True):
-            self._host.unpin(self._host.publish(page, page_hash))
+        self._host.unpin(self._host.publish(backup.host_pages, backup.hashes))
+
+    def _retire(self, count: int) -> bool:
+        pages, hashes, worth = self._device.retire(count)
+        twins = list(map(self._host.find, hashes))
+        new = [twin is None for twin in twins]
+        if not all(new):
+            old = [twin is not None for twin in twins]
+            self._host.appraise([twin for twin in twins if twin is not None], worth[old])
+        if any(new):
+            host_pages = self._host.allocate(sum(new))
+            self._host.appraise(host_pages, worth[new])
+            self._untaken.append(Backup(list(compress(pages, new)), host_pages, list(compress(hashes, new))))
+            self._copying_pages += len(host_pages)
+        return bool(pages)

@@ -8,8 +8,6 @@ from ekiden.core.request import Tokens
 
 
 class PageTable:
-    __slots__ = ("_hashes", "_page_size", "_seed", "_tokens", "computing", "pages", "promised", "published")
-
     def __init__(self, tokens: Tokens, seed: bytes, hashes: Iterable[bytes], page_size: int) -> None:
         self._tokens = tokens  # the sequence's own array, which grows
         self._seed = seed
@@ -17,7 +15,8 @@ class PageTable:
         self._page_size = page_size
         self.pages = array("i")
         self.published = 0  # the first this many pages have their names
-        self.promised: list[bytes] = []
+        self.worth = 0.0  # what its pages are appraised at; the least is evicted first
+        self.promised: set[bytes] = set()
         self.computing = False  # whether the promised pages come from this worker's steps, or from a pull
 
     def hashes(self, first_page: int, length: int) -> list[bytes]:

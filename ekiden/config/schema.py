@@ -1,15 +1,28 @@
 """The config's keys and defaults. docs/configuration.md describes them."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from ekiden.core.errors import EkidenError
 from ekiden.core.settings import ROLES, Dtype, EngineSettings, Hardware, Kernels, RoleName
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Count = Annotated[int, Field(ge=1, le=1 << 24)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
+NotNegative = Annotated[float, Field(ge=0, le=1e9)]
+Rate = Annotated[float, Field(ge=1e3, le=1e15)]
+
+BUILT_IN_CLASSES = ("default", "batch")
 
 _WORKER_PORT_OFFSETS: dict[RoleName, int] = {"prefill": 100, "decode": 200}
 
@@ -20,11 +33,13 @@ class Section(BaseModel):
 
 class Pool(Section):
     workers: int = Field(default=1, ge=0, le=4096)
+    min_workers: int | None = Field(default=None, ge=0, le=4096)
+    max_workers: int | None = Field(default=None, ge=0, le=4096)
     tensor_parallel: int = Field(default=1, ge=1, le=4096)
     max_sequences: int | None = Field(default=None, ge=1, le=4096)
     max_step_tokens: int | None = Field(default=None, ge=1, le=1 << 17)
     kv_cache_gib: Positive | None = None
-    host_cache_gib: float | None = Field(default=None, ge=0, le=1e9)
+    host_cache_gib: NotNegative | None = None
 
     @model_validator(mode="after")
     def _a_step_holds_every_sequence(self) -> Self:
@@ -32,9 +47,57 @@ class Pool(Section):
             raise ValueError("max_step_tokens must be at least max_sequences")
         return self
 
+    @model_validator(mode="after")
+    def _workers_are_within_their_range(self) -> Self:
+        if not self.fewest <= self.workers <= self.most:
+            raise ValueError("workers must be from min_workers to max_workers")
+        return self
+
+    @property
+    def fewest(self) -> int:
+        return self.workers if self.min_workers is None else self.min_workers
+
+    @property
+    def most(self) -> int:
+        return self.workers if self.max_workers is None else self.max_workers
+
+    def engine(self) -> dict[str, Any]:
+        """The keys that describe each worker, as opposed to their number."""
+        return self.model_dump(exclude={"workers", "min_workers", "max_workers"})
+
 
 class DecodePool(Pool):
     workers: int = Field(default=1, ge=1, le=4096)
+    min_workers: int | None = Field(default=None, ge=1, le=4096)
+
+
+class Slo(Section):
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+
+
+class Tenant(Section):
+    share: Positive = 1
+    classes: tuple[Text, ...] | None = None  # all of them
+
+
+class StepPrices(Section):
+    fixed_s: NotNegative | None = None
+    experts_s: NotNegative | None = None
+    stream_s: NotNegative | None = None
+    token_s: Positive | None = None
+    context_s: NotNegative | None = None
+    pair_s: NotNegative | None = None
+
+
+class ProfileOverrides(Section):
+    price_per_chip_hour: Positive | None = None
+    grpc_bytes_per_s: Rate | None = None
+    dcn_bytes_per_s: Rate | None = None
+    ici_bytes_per_s: Rate | None = None
+    host_tier_bytes_per_s: Rate | None = None
+    pull_latency_s: NotNegative | None = None
+    step: StepPrices = StepPrices()
 
 
 class Config(Section):
@@ -45,8 +108,8 @@ class Config(Section):
     devices_per_host: int | None = Field(default=None, ge=1, le=4096)
     kernels: Kernels = "auto"
     dtype: Dtype = "auto"
-    quantization: Literal["auto"] = "auto"
-    kv_dtype: Literal["auto"] = "auto"
+    quantization: Literal["auto", "fp8", "int8"] = "auto"
+    kv_dtype: Literal["auto", "fp8"] = "auto"
     speculation: Literal["auto", "none"] = "auto"
     max_context: int | None = Field(default=None, ge=2, le=1 << 24)
     page_size: int | None = Field(default=None, ge=1, le=4096)
@@ -56,14 +119,18 @@ class Config(Section):
     port: int = Field(default=8000, ge=1, le=65535)
     api_keys: dict[Text, Text] = {}
     max_queue: Count = 1024
+    slo: Slo = Slo()
+    classes: dict[Text, Slo] = {}
+    tenants: dict[Text, Tenant] = {}
 
     prefill: Pool = Pool()
-    decode: DecodePool = DecodePool()
+    decode: DecodePool = Field(default=DecodePool(), validate_default=True)
     remote_prefill: Literal["auto", "always"] = "auto"
     kv_transfer: Literal["grpc", "dcn", "ici"] = "grpc"
     transfer_timeout_s: Positive = 30
-    runner: Literal["jax"] = "jax"
+    runner: Literal["jax", "timed"] = "jax"
     time_scale: Positive = 1
+    profile: ProfileOverrides = ProfileOverrides()
 
     ray_address: Text | None = None
     worker_addresses: tuple[Annotated[Text, Field(pattern=r"^\S+:\d{1,5}$")], ...] | None = None
@@ -75,6 +142,24 @@ class Config(Section):
             raise ValueError("two tenants have the same key")
         return keys
 
+    @field_validator("classes")
+    @classmethod
+    def _classes_are_new(cls, classes: dict[str, Slo]) -> dict[str, Slo]:
+        if not classes.keys().isdisjoint(BUILT_IN_CLASSES):
+            raise ValueError("`default` and `batch` are built in; `slo` sets the default's targets")
+        return classes
+
+    @field_validator("tenants")
+    @classmethod
+    def _tenants_are_known(cls, tenants: dict[str, Tenant], info: ValidationInfo) -> dict[str, Tenant]:
+        for name, tenant in tenants.items():
+            if name not in info.data.get("api_keys", tenants):
+                raise ValueError(f"{name} has no key in api_keys")
+            known = [*BUILT_IN_CLASSES, *info.data.get("classes", tenant.classes or ())]
+            if tenant.classes is not None and not (tenant.classes and set(tenant.classes) <= set(known)):
+                raise ValueError(f"{name}'s classes must be some of {', '.join(known)}")
+        return tenants
+
     @field_validator("page_size")
     @classmethod
     def _power_of_two(cls, size: int | None) -> int | None:
@@ -82,8 +167,39 @@ class Config(Section):
             raise ValueError("must be a power of two")
         return size
 
+    @field_validator("decode")
+    @classmethod
+    def _ranges_need_equal_workers(cls, decode: Pool, info: ValidationInfo) -> Pool:
+        prefill: Pool = info.data.get("prefill", decode)
+        ranged = [pool.fewest < pool.most for pool in (prefill, decode)]
+        if any(ranged) and not (all(ranged) and prefill.engine() == decode.engine()):
+            raise ValueError(
+                "min_workers and max_workers let workers change role, so both pools need them, "
+                "and their other keys must be equal"
+            )
+        return decode
+
     def pool(self, role: RoleName) -> Pool:
         return self.prefill if role == "prefill" else self.decode
+
+    @property
+    def name(self) -> str:
+        """What clients call the model."""
+        return self.served_name or self.model
+
+    @property
+    def roles_change(self) -> bool:
+        """Whether the split between the pools follows the load."""
+        return self.prefill.fewest < self.prefill.most and self.decode.fewest < self.decode.most
+
+    def check_runner(self) -> None:
+        """Some keys only describe a model to the cost model, so far."""
+        for key in ("quantization", "kv_dtype"):
+            if self.runner == "jax" and (value := getattr(self, key)) != "auto":
+                raise EkidenError(
+                    f"`{key}: {value}` is supported by `simulate`, `plan` and `runner: timed`, but not by the real "
+                    f"model. Set `{key}: auto`."
+                )
 
     def worker_port(self, role: RoleName) -> int:
         """Where a worker that was started by hand listens, and where a router looks, by default."""
@@ -95,7 +211,7 @@ class Config(Section):
     def engine_settings(self, role: RoleName, engines_on_host: int) -> EngineSettings:
         return EngineSettings(
             **self.model_dump(include={"model", "hardware", "kernels", "dtype", "max_context", "page_size"}),
-            **self.pool(role).model_dump(exclude={"workers"}),
+            **self.pool(role).engine(),
             compile_cache=str(Path(self.compile_cache).expanduser()),
             engines_on_host=engines_on_host,
         )

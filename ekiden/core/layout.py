@@ -1,6 +1,7 @@
 """The shape of the cache: the one source for allocation, transfer and cost."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -8,6 +9,7 @@ import numpy as np
 
 _MAX_FRAME_BYTES = 16 << 20
 _MAX_FRAME_PAGES = 32
+_WINDOW_SHARE = 1 / 32  # of one device's pool, since a frame is whole on every device
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +40,21 @@ class CacheLayout:
         """The largest frame that `pages` pages fill."""
         return max(size for size in self.frame_sizes if size <= pages)
 
+    def frames(self, pages: int) -> Iterator[slice]:
+        first = 0
+        while first < pages:
+            count = self.next_frame(pages - first)
+            yield slice(first, first + count)
+            first += count
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def frames_in_flight(self, step_tokens: int) -> int:
+    def frames_in_flight(self, step_tokens: int, device_pages: float) -> int:
         """How many frames may be on their way at once, in each direction.
 
         Frames queue behind steps on the device, so the window must hold what two steps produce.
+        A large pool affords more, so that a long prefix need not wait for many steps of a busy worker.
         """
-        return max(4, -(-2 * self.pages_for(step_tokens) // self.frame_sizes[-1]))
+        pages = max(2 * self.pages_for(step_tokens), int(device_pages * _WINDOW_SHARE))
+        return max(4, -(-pages // self.frame_sizes[-1]))

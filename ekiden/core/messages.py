@@ -2,23 +2,31 @@
 
 A hand-off, with the prefill worker P and the decode worker D:
 
+    router → D   Start(held)              D makes room, and fetches the history if it lacks that
+    D → router   READY
     router → P   Start(hand_off)
-    P → router   STARTED
-    router → D   Start(held, source=P)    D pulls pages from P as they are computed
+    P → router   READY
+    router → D   Fetch(source=P)          D pulls pages from P as they are computed
     P → router   the first token, PARKED
     router → D   Resume(that token)
-    D → router   more tokens
+    D → router   READY, then more tokens
     router → P   Cancel                   P lets go of the pages
+
+A move from A to B starts the same way, with A as the source of the history. Then the router sends A
+`Park`, and B `Resume` with the tokens since and with A as the source of their pages.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from operator import add
 from typing import NamedTuple, TypeAlias
 
-from ekiden.core.request import Request
+from ekiden.core.request import Pace, Request
 from ekiden.core.runner import RunnerInfo
 from ekiden.core.settings import RoleName
+from ekiden.cost.model import Costs, StepCosts
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +44,21 @@ class Start:
     source: Source | None = None
     hand_off: bool = False  # park after the first token
     held: bool = False  # pull, but compute nothing before `Resume`
+    expected_tokens: int = 0  # how many the router expects it to find or fetch, for reports of load
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    id: str
+    source: Source
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
     id: str
-    tokens: Sequence[int]  # what the source sampled; none if the source was lost
+    tokens: Sequence[int]  # generated since `Start`; none if the worker that was to do so is lost
+    pace: Pace
+    source: Source | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +73,19 @@ class Cancel:
     id: str
 
 
-Command: TypeAlias = Start | Resume | Park | Cancel
+@dataclass(frozen=True, slots=True)
+class SetRole:
+    """From the controller. A role that the worker has not compiled is ignored."""
+
+    role: RoleName
+
+
+Command: TypeAlias = Start | Fetch | Resume | Park | Cancel | SetRole
 
 
 class Status(IntEnum):
     RUNNING = 0
-    STARTED = 1  # a hand-off's first chunk is on the device
+    READY = 1  # it needs no source any longer; or, for a hand-off, its first chunk is on the device
     PARKED = 2
     STOP = 3
     LENGTH = 4
@@ -91,13 +115,23 @@ class CacheChanges:
         return bool(self.stored or self.removed)
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
+class Load(NamedTuple):
     running: int = 0  # sequences that hold pages
     waiting: int = 0
-    prefill_tokens: int = 0  # still to be computed, for both
     pages_in_use: int = 0  # pages that are only cached do not count
     leases: int = 0
+    # The rest leaves out batch requests, which give way.
+    streams: int = 0  # sequences that decode here, or will
+    context: int = 0  # the tokens of those
+    tpot_s: float = math.inf  # the tightest of their targets
+    slack_s: float = math.inf  # how long they can all be held up
+    prefill_tokens: int = 0  # still to be computed
+    prefill_s: float = 0  # for those
+    urgent_s: float = 0  # the part of that which a new prompt must wait for
+
+    def plus(self, other: "Load") -> "Load":
+        total = Load(*map(add, self, other))
+        return total._replace(tpot_s=min(self.tpot_s, other.tpot_s), slack_s=min(self.slack_s, other.slack_s))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +141,9 @@ class Report:
     number: int  # counts from 0 on each connection, so that a gap shows
     commands_seen: int  # from this router; `load` takes account of that many
     load: Load
+    role: RoleName
+    costs: StepCosts
+    prefill_busy_s: float = 0  # spent on prompts' tokens since the worker started, steps' overheads aside
     outputs: Sequence[Output] = ()
     device: CacheChanges = CacheChanges()
     host: CacheChanges = CacheChanges()
@@ -120,6 +157,8 @@ class Hello:
 
     id: str
     epoch: str  # new each time the worker starts
+    group: str  # equal for workers that share a runtime
     role: RoleName
     pid: int
     info: RunnerInfo
+    costs: Costs

@@ -1,5 +1,6 @@
 """What a worker is asked to generate."""
 
+import math
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,16 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Pace:
+    """When a request's tokens are wanted. Times are relative, since hosts' clocks differ."""
+
+    due_s: float = math.inf  # until the next token; below zero if that is late
+    tpot_s: float = math.inf  # each token after that is due this much later
+    streaming: bool = False  # whether the client has had a token
+    batch: bool = False  # it runs only on capacity that nothing else wants
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     tokens: Tokens  # the prompt, then whatever other workers have generated
@@ -32,3 +43,4 @@ class Request:
     stop_tokens: frozenset[int]
     hash_seed: bytes  # the root of the page hash chain
     page_hashes: tuple[bytes, ...] = ()  # the start of that chain, where the router has it already
+    pace: Pace = Pace()

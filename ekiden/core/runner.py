@@ -36,6 +36,13 @@ class RunnerInfo:
     limits: Limits
     pages: int  # the scheduler may use ids 0 to pages - 1
     host_pages: int = 0  # the size of the host-memory tier
+    page_share: float = 1  # the part of each page that one device holds
+
+    @property
+    def window_frames(self) -> int:
+        return self.identity.layout.frames_in_flight(
+            self.limits.max_step_tokens, self.pages * self.page_share
+        )
 
 
 class Runner(Protocol):

@@ -22,6 +22,10 @@ class StepShape(NamedTuple):
     tokens: int
     sequences: int
 
+    def decodes_only(self, limits: Limits) -> bool:
+        """A shape with a token for each sequence takes only one-token spans, if a larger one can exist."""
+        return self.tokens == self.sequences < limits.max_step_tokens
+
 
 class Span(NamedTuple):
     """One sequence's part of a step: compute the KV of positions `start` to `start + length`."""

@@ -58,15 +58,19 @@ class ModelSpec:
 
 def read_spec(folder: Path) -> ModelSpec:
     """Describe the model in `folder`, or refuse it by naming what Ekiden would compute wrongly."""
-    path, generation_path = folder / "config.json", folder / "generation_config.json"
+    path = folder / "config.json"
     config = _read_json(path)
-    generation = _read_json(generation_path) if generation_path.exists() else {}
     try:
-        return _spec(config, _end_tokens(config) | _end_tokens(generation))
+        return _spec(config, read_stop_tokens(folder))
     except KeyError as error:
         raise EkidenError(f"{path}: the key {error} is missing.") from error
     except (ValueError, TypeError) as error:
         raise EkidenError(f"{path}: {error}.") from error
+
+
+def read_stop_tokens(folder: Path) -> frozenset[int]:
+    paths = (folder / "config.json", folder / "generation_config.json")
+    return frozenset().union(*(_end_tokens(_read_json(path)) for path in paths if path.exists()))
 
 
 def _read_json(path: Path) -> _Json:

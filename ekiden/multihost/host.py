@@ -15,7 +15,7 @@ from ekiden.multihost.lockstep import Leader, Share
 from ekiden.multihost.post import Post
 from ekiden.multihost.runtime import require_same
 from ekiden.runner.build import build_runner
-from ekiden.scheduler.role import Role
+from ekiden.scheduler.role import Role, roles_for, shapes_for
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,8 @@ class Host:
             name = member.id if self.index == hosts[0] else f"{member.id} on host {self.index}"
             settings = config.engine_settings(member.role, engines_on_host)
             devices = self.devices_of(member)
-            runner = build_runner(
-                settings, devices, roles[member.role].shapes, partial(log.info, "%s: %s", name)
-            )
+            shapes = partial(shapes_for, roles_for(member.role, roles, changes=config.roles_change))
+            runner = build_runner(settings, devices, shapes, partial(log.info, "%s: %s", name))
             if len(hosts) == 1:
                 self.runners[member] = runner
                 continue

@@ -1,8 +1,8 @@
 """The core messages, to and from protobuf."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields
-from typing import Any, TypeVar, cast
+from dataclasses import asdict
+from typing import TypeVar, cast
 
 from ekiden.core.hashing import HASH_BYTES
 from ekiden.core.layout import CacheLayout
@@ -10,20 +10,23 @@ from ekiden.core.messages import (
     CacheChanges,
     Cancel,
     Command,
+    Fetch,
     Hello,
     Load,
     Output,
     Park,
     Report,
     Resume,
+    SetRole,
     Source,
     Start,
     Status,
 )
-from ekiden.core.request import Request, Sampling, token_array
+from ekiden.core.request import Pace, Request, Sampling, token_array
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits
+from ekiden.cost.model import Costs, Link, Links, StepCosts
 from ekiden.rpc import worker_pb2 as pb
 
 T = TypeVar("T")
@@ -55,6 +58,9 @@ def encode_hello(hello: Hello) -> pb.News:
             limits=pb.Limits(**asdict(info.limits)),
             pages=info.pages,
             host_pages=info.host_pages,
+            group=hello.group,
+            step_costs=pb.StepCosts(**hello.costs.step._asdict()),
+            links=[pb.Link(**link._asdict()) for link in hello.costs.links],
         )
     )
 
@@ -62,7 +68,8 @@ def encode_hello(hello: Hello) -> pb.News:
 def decode_hello(hello: pb.Hello) -> Hello:
     identity = ModelIdentity(hello.weights, hello.vocab_size, _copy(CacheLayout, hello.layout))
     info = RunnerInfo(identity, _copy(Limits, hello.limits), hello.pages, hello.host_pages)
-    return Hello(hello.id, hello.epoch, cast(RoleName, hello.role), hello.pid, info)
+    costs = Costs(_copy(StepCosts, hello.step_costs), Links(*(_copy(Link, link) for link in hello.links)))
+    return Hello(hello.id, hello.epoch, hello.group, cast(RoleName, hello.role), hello.pid, info, costs)
 
 
 def encode_report(report: Report) -> pb.News:
@@ -70,7 +77,10 @@ def encode_report(report: Report) -> pb.News:
         report=pb.Report(
             number=report.number,
             commands_seen=report.commands_seen,
-            load=pb.Load(**asdict(report.load)),
+            load=pb.Load(**report.load._asdict()),
+            role=report.role,
+            costs=pb.StepCosts(**report.costs._asdict()),
+            prefill_busy_s=report.prefill_busy_s,
             outputs=[pb.Output(**output._asdict()) for output in report.outputs],
             device=_encode_changes(report.device),
             host=_encode_changes(report.host),
@@ -85,6 +95,9 @@ def decode_report(report: pb.Report) -> Report:
         report.number,
         report.commands_seen,
         _copy(Load, report.load),
+        cast(RoleName, report.role),
+        _copy(StepCosts, report.costs),
+        report.prefill_busy_s,
         [Output(o.id, o.tokens[:], Status(o.status), o.cached_tokens, o.error) for o in report.outputs],
         _decode_changes(report.device),
         _decode_changes(report.host),
@@ -95,7 +108,7 @@ def decode_report(report: pb.Report) -> Report:
 
 def _encode_command(command: Command) -> pb.Command:
     match command:
-        case Start(request, source, hand_off, held):
+        case Start(request, source, hand_off, held, expected_tokens):
             start = pb.Start(
                 tokens=request.tokens.tobytes(),
                 max_length=request.max_length,
@@ -103,13 +116,22 @@ def _encode_command(command: Command) -> pb.Command:
                 stop_tokens=request.stop_tokens,
                 hash_seed=request.hash_seed,
                 page_hashes=b"".join(request.page_hashes),
-                source=pb.Source(**asdict(source)) if source else None,
+                source=_encode_source(source),
                 hand_off=hand_off,
                 held=held,
+                expected_tokens=expected_tokens,
+                pace=pb.Pace(**asdict(request.pace)),
             )
             return pb.Command(id=request.id, start=start)
         case Resume():
-            return pb.Command(id=command.id, resume=pb.Resume(tokens=command.tokens))
+            pace, lender = pb.Pace(**asdict(command.pace)), _encode_source(command.source)
+            return pb.Command(
+                id=command.id, resume=pb.Resume(tokens=command.tokens, pace=pace, source=lender)
+            )
+        case Fetch():
+            return pb.Command(id=command.id, fetch=_encode_source(command.source))
+        case SetRole():
+            return pb.Command(set_role=command.role)
         case Park():
             return pb.Command(id=command.id, park=pb.Park())
         case Cancel():
@@ -128,16 +150,29 @@ def _decode_command(command: pb.Command) -> Command:
                 frozenset(start.stop_tokens),
                 start.hash_seed,
                 tuple(split_hashes(start.page_hashes)),
+                _copy(Pace, start.pace),
             )
-            source = _copy(Source, start.source) if start.HasField("source") else None
-            return Start(request, source, start.hand_off, start.held)
+            return Start(request, _decode_source(start), start.hand_off, start.held, start.expected_tokens)
         case "resume":
-            return Resume(command.id, command.resume.tokens[:])
+            resume = command.resume
+            return Resume(command.id, resume.tokens[:], _copy(Pace, resume.pace), _decode_source(resume))
+        case "fetch":
+            return Fetch(command.id, _copy(Source, command.fetch))
+        case "set_role":
+            return SetRole(cast(RoleName, command.set_role))
         case "park":
             return Park(command.id)
         case "cancel":
             return Cancel(command.id)
     raise ValueError(f"request {command.id}: the command is of an unknown kind")
+
+
+def _encode_source(source: Source | None) -> pb.Source | None:
+    return pb.Source(**asdict(source)) if source else None
+
+
+def _decode_source(message: pb.Start | pb.Resume) -> Source | None:
+    return _copy(Source, message.source) if message.HasField("source") else None
 
 
 def _encode_changes(changes: CacheChanges) -> pb.CacheChanges:
@@ -148,5 +183,6 @@ def _decode_changes(changes: pb.CacheChanges) -> CacheChanges:
     return CacheChanges(split_hashes(changes.stored), split_hashes(changes.removed))
 
 
-def _copy(flat_dataclass: type[T], message: object) -> T:
-    return flat_dataclass(*(getattr(message, field.name) for field in fields(cast(Any, flat_dataclass))))
+def _copy(flat_record: type[T], message: object) -> T:
+    """A dataclass or a named tuple, from a message with the same fields."""
+    return flat_record(*(getattr(message, name) for name in flat_record.__annotations__))

@@ -49,7 +49,10 @@ class Command(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     PARK_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    SET_ROLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    set_role: _builtins.str
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -58,6 +61,8 @@ class Command(_message.Message):
     def park(self) -> Global___Park: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel: ...
+    @_builtins.property
+    def fetch(self) -> Global___Source: ...
     def __init__(
         self,
         *,
@@ -66,12 +71,14 @@ class Command(_message.Message):
         resume: Global___Resume | None = ...,
         park: Global___Park | None = ...,
         cancel: Global___Cancel | None = ...,
+        fetch: Global___Source | None = ...,
+        set_role: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "kind", b"kind", "park", b"park", "resume", b"resume", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "fetch", b"fetch", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "fetch", b"fetch", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel", "fetch", "set_role"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -90,18 +97,23 @@ class Start(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     max_length: _builtins.int
     hash_seed: _builtins.bytes
     page_hashes: _builtins.bytes
     hand_off: _builtins.bool
     held: _builtins.bool
+    expected_tokens: _builtins.int
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def source(self) -> Global___Source: ...
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
     def __init__(
         self,
         *,
@@ -114,14 +126,44 @@ class Start(_message.Message):
         source: Global___Source | None = ...,
         hand_off: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        expected_tokens: _builtins.int = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hand_off", b"hand_off", "hash_seed", b"hash_seed", "held", b"held", "max_length", b"max_length", "page_hashes", b"page_hashes", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tokens", b"expected_tokens", "hand_off", b"hand_off", "hash_seed", b"hash_seed", "held", b"held", "max_length", b"max_length", "pace", b"pace", "page_hashes", b"page_hashes", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DUE_S_FIELD_NUMBER: _builtins.int
+    TPOT_S_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    due_s: _builtins.float
+    tpot_s: _builtins.float
+    streaming: _builtins.bool
+    batch: _builtins.bool
+    def __init__(
+        self,
+        *,
+        due_s: _builtins.float = ...,
+        tpot_s: _builtins.float = ...,
+        streaming: _builtins.bool = ...,
+        batch: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "due_s", b"due_s", "streaming", b"streaming", "tpot_s", b"tpot_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -181,16 +223,24 @@ class Resume(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
+    @_builtins.property
+    def source(self) -> Global___Source: ...
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        pace: Global___Pace | None = ...,
+        source: Global___Source | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "source", b"source", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,6 +318,9 @@ class Hello(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     HOST_PAGES_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    STEP_COSTS_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     epoch: _builtins.str
     role: _builtins.str
@@ -276,10 +329,17 @@ class Hello(_message.Message):
     vocab_size: _builtins.int
     pages: _builtins.int
     host_pages: _builtins.int
+    group: _builtins.str
     @_builtins.property
     def layout(self) -> Global___CacheLayout: ...
     @_builtins.property
     def limits(self) -> Global___Limits: ...
+    @_builtins.property
+    def step_costs(self) -> Global___StepCosts: ...
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
+        """from the host tier, within the group, and over the network"""
+
     def __init__(
         self,
         *,
@@ -293,14 +353,76 @@ class Hello(_message.Message):
         limits: Global___Limits | None = ...,
         pages: _builtins.int = ...,
         host_pages: _builtins.int = ...,
+        group: _builtins.str = ...,
+        step_costs: Global___StepCosts | None = ...,
+        links: _abc.Iterable[Global___Link] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "limits", b"limits", "step_costs", b"step_costs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "host_pages", b"host_pages", "id", b"id", "layout", b"layout", "limits", b"limits", "pages", b"pages", "pid", b"pid", "role", b"role", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "group", b"group", "host_pages", b"host_pages", "id", b"id", "layout", b"layout", "limits", b"limits", "links", b"links", "pages", b"pages", "pid", b"pid", "role", b"role", "step_costs", b"step_costs", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class StepCosts(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIXED_S_FIELD_NUMBER: _builtins.int
+    EXPERTS_S_FIELD_NUMBER: _builtins.int
+    STREAM_S_FIELD_NUMBER: _builtins.int
+    TOKEN_S_FIELD_NUMBER: _builtins.int
+    CONTEXT_S_FIELD_NUMBER: _builtins.int
+    PAIR_S_FIELD_NUMBER: _builtins.int
+    EXPERT_MISS_FIELD_NUMBER: _builtins.int
+    fixed_s: _builtins.float
+    experts_s: _builtins.float
+    stream_s: _builtins.float
+    token_s: _builtins.float
+    context_s: _builtins.float
+    pair_s: _builtins.float
+    expert_miss: _builtins.float
+    def __init__(
+        self,
+        *,
+        fixed_s: _builtins.float = ...,
+        experts_s: _builtins.float = ...,
+        stream_s: _builtins.float = ...,
+        token_s: _builtins.float = ...,
+        context_s: _builtins.float = ...,
+        pair_s: _builtins.float = ...,
+        expert_miss: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_s", b"context_s", "expert_miss", b"expert_miss", "experts_s", b"experts_s", "fixed_s", b"fixed_s", "pair_s", b"pair_s", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepCosts: _TypeAlias = StepCosts  # noqa: Y015
+
+@_typing.final
+class Link(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIXED_S_FIELD_NUMBER: _builtins.int
+    TOKEN_S_FIELD_NUMBER: _builtins.int
+    fixed_s: _builtins.float
+    token_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        fixed_s: _builtins.float = ...,
+        token_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_s", b"fixed_s", "token_s", b"token_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Link: _TypeAlias = Link  # noqa: Y015
 
 @_typing.final
 class CacheLayout(_message.Message):
@@ -390,9 +512,14 @@ class Report(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     COMPILATIONS_FIELD_NUMBER: _builtins.int
     PULLED_BYTES_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
+    PREFILL_BUSY_S_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     commands_seen: _builtins.int
     compilations: _builtins.int
+    role: _builtins.str
+    prefill_busy_s: _builtins.float
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -403,6 +530,8 @@ class Report(_message.Message):
     def host(self) -> Global___CacheChanges: ...
     @_builtins.property
     def pulled_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def costs(self) -> Global___StepCosts: ...
     def __init__(
         self,
         *,
@@ -414,10 +543,13 @@ class Report(_message.Message):
         host: Global___CacheChanges | None = ...,
         compilations: _builtins.int = ...,
         pulled_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        role: _builtins.str = ...,
+        costs: Global___StepCosts | None = ...,
+        prefill_busy_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "device", b"device", "host", b"host", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "device", b"device", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "pulled_bytes", b"pulled_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -432,11 +564,23 @@ class Load(_message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     PAGES_IN_USE_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    TPOT_S_FIELD_NUMBER: _builtins.int
+    SLACK_S_FIELD_NUMBER: _builtins.int
+    PREFILL_S_FIELD_NUMBER: _builtins.int
+    URGENT_S_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     prefill_tokens: _builtins.int
     pages_in_use: _builtins.int
     leases: _builtins.int
+    streams: _builtins.int
+    context: _builtins.int
+    tpot_s: _builtins.float
+    slack_s: _builtins.float
+    prefill_s: _builtins.float
+    urgent_s: _builtins.float
     def __init__(
         self,
         *,
@@ -445,10 +589,16 @@ class Load(_message.Message):
         prefill_tokens: _builtins.int = ...,
         pages_in_use: _builtins.int = ...,
         leases: _builtins.int = ...,
+        streams: _builtins.int = ...,
+        context: _builtins.int = ...,
+        tpot_s: _builtins.float = ...,
+        slack_s: _builtins.float = ...,
+        prefill_s: _builtins.float = ...,
+        urgent_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leases", b"leases", "pages_in_use", b"pages_in_use", "prefill_tokens", b"prefill_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "leases", b"leases", "pages_in_use", b"pages_in_use", "prefill_s", b"prefill_s", "prefill_tokens", b"prefill_tokens", "running", b"running", "slack_s", b"slack_s", "streams", b"streams", "tpot_s", b"tpot_s", "urgent_s", b"urgent_s", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

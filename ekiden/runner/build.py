@@ -8,9 +8,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
 
+from ekiden.config.sizes import engine_sizes
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import Limits, StepShape
+from ekiden.cost.shape import read_shape
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import check_and_digest, load_weights
 from ekiden.models.sharding import MESH_AXIS, Split
@@ -31,9 +33,10 @@ def build_runner(
     progress: Callable[[str], None],
 ) -> JaxRunner:
     """`shapes` names the step sizes to compile, once the limits are known."""
+    split = Split(read_spec(fetch(settings.model, weights=False)), len(devices))  # refused before a download
     folder = fetch(settings.model, weights=True)
-    split = Split(read_spec(folder), len(devices))
-    layout, limits = sizing.choose_sizes(settings, split.spec, devices[0].platform)
+    shape = replace(read_shape(folder), max_positions=split.spec.max_positions)
+    layout, limits = engine_sizes(settings, shape, devices[0].platform)
     checkpoint = Checkpoint(folder)
     identity = ModelIdentity(check_and_digest(checkpoint, split, layout.dtype), split.spec.vocab_size, layout)
     mesh = Mesh(np.array(devices), (MESH_AXIS,))
@@ -67,7 +70,10 @@ def build_runner(
         frame_sharding=NamedSharding(mesh, PartitionSpec()),
     )
     progress(f"loading weights, {budget.weight_bytes / GIB:.2f} GiB a device")
-    info = RunnerInfo(identity, programs.limits, programs.pages, sizing.host_pages(settings, programs))
+    page_share = min(1, budget.page_bytes / layout.page_bytes)
+    info = RunnerInfo(
+        identity, programs.limits, programs.pages, sizing.host_pages(settings, programs), page_share
+    )
     runner = JaxRunner(info, load_weights(checkpoint, split, layout.dtype, mesh), executables)
     runner.warm_up()
     return_free_heap()

@@ -11,7 +11,7 @@ import jax
 from ekiden.core.errors import EkidenError
 from ekiden.core.settings import Hardware
 
-_TPU_KINDS = {"tpu-v5e": "TPU v5 lite", "tpu-v6e": "TPU v6 lite", "tpu-v7": "TPU7x"}
+_TPU_KINDS: dict[Hardware, str] = {"tpu-v5e": "TPU v5 lite", "tpu-v6e": "TPU v6 lite", "tpu-v7": "TPU7x"}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_VENDOR = "0x1ae0"
 _TPU_PRODUCTS = frozenset({"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"})  # v3 to v7
@@ -39,6 +39,13 @@ def claim_devices(hardware: Hardware, count: int) -> list[jax.Device]:
             "Lower tensor_parallel."
         )
     return devices[:count]
+
+
+def hardware_of(device: jax.Device) -> Hardware:
+    """The profile that suits a device. An unlisted TPU starts from v6e's, and corrects it as it runs."""
+    if device.platform != "tpu":
+        return "cpu" if device.platform == "cpu" else "gpu"
+    return next((name for name, kind in _TPU_KINDS.items() if kind == device.device_kind), "tpu-v6e")
 
 
 def _cpus(count: int) -> list[jax.Device]:

@@ -46,17 +46,12 @@ def batch_words(shape: StepShape, table_pages: int) -> int:
     return sum(_field_sizes(shape)) + shape.sequences * table_pages
 
 
-def decodes_only(shape: StepShape, limits: Limits) -> bool:
-    """A shape with a token for each sequence takes only one-token spans, if a larger one can exist."""
-    return shape.tokens == shape.sequences < limits.max_step_tokens
-
-
 def unpack_batch(
     words: jax.Array, shape: StepShape, limits: Limits, last_tokens: jax.Array
 ) -> tuple[jax.Array, Batch]:
     tokens, positions, kv_lens, cu_q_lens, (decodes, spans), page_table = _fields(words, shape)
     tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
-    if decodes_only(shape, limits):
+    if shape.decodes_only(limits):
         spans = decodes
     return tokens, Batch(positions, kv_lens, cu_q_lens, page_table, decodes, spans)
 
@@ -103,7 +98,7 @@ class Packer:
     def _smallest_shape(self, tokens: int, sequences: int) -> StepShape:
         for shape in self.shapes:
             holds = tokens <= shape.tokens and sequences <= shape.sequences
-            if holds and (tokens == sequences or not decodes_only(shape, self.info.limits)):
+            if holds and (tokens == sequences or not shape.decodes_only(self.info.limits)):
                 return shape
         raise ValueError(f"No compiled shape holds {tokens} tokens of {sequences} sequences.")
 

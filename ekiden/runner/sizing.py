@@ -1,9 +1,8 @@
-"""The sizes that the config leaves open: defaults by platform, and the pool that memory allows."""
+"""The size of the KV pool and of the host tier, from the memory that is there."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,49 +12,23 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import Limits
 from ekiden.models.loading import bytes_per_device
-from ekiden.models.spec import ModelSpec
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
-
-class _Defaults(NamedTuple):
-    dtype: str
-    page_size: int
-    max_sequences: int
-    max_step_tokens: int
-
-
-_DEFAULTS = {
-    "cpu": _Defaults("float32", 16, 32, 512),
-    "gpu": _Defaults("bfloat16", 64, 128, 2048),
-    "tpu": _Defaults("bfloat16", 256, 256, 2048),
-}
 _CPU_POOL_BYTES = GIB // 2
-
-
-def choose_sizes(settings: EngineSettings, spec: ModelSpec, platform: str) -> tuple[CacheLayout, Limits]:
-    defaults = _DEFAULTS[platform]
-    max_context = settings.max_context or spec.max_positions
-    if max_context > spec.max_positions:
-        raise EkidenError(f"max_context is {max_context}, but the model has {spec.max_positions} positions.")
-    step_tokens = settings.max_step_tokens or max(defaults.max_step_tokens, settings.max_sequences or 0)
-    sequences = settings.max_sequences or min(defaults.max_sequences, step_tokens)
-    dtype = defaults.dtype if settings.dtype == "auto" else settings.dtype
-    page_size = settings.page_size or defaults.page_size
-    layout = CacheLayout(spec.layers, spec.kv_heads, spec.head_dim, page_size, dtype)
-    return layout, Limits(max_context, sequences, step_tokens)
 
 
 def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequence[jax.Device]) -> Budget:
     layout = programs.layout
-    frame_bytes = layout.frame_sizes[-1] * layout.page_bytes
-    page_elements = layout.layers * math.prod(programs.attention.pool_shape(1))
-    return Budget(
-        free_bytes=free_device_bytes(devices, settings.engines_on_host),
-        weight_bytes=bytes_per_device(programs.split, layout.dtype),
-        transfer_bytes=2 * layout.frames_in_flight(programs.limits.max_step_tokens) * frame_bytes,
-        page_bytes=page_elements * np.dtype(layout.dtype).itemsize,
-    )
+    item_bytes = np.dtype(layout.dtype).itemsize
+    page_bytes = layout.layers * math.prod(programs.attention.pool_shape(1)) * item_bytes
+    free_bytes = free_device_bytes(devices, settings.engines_on_host)
+    weight_bytes = bytes_per_device(programs.split, layout.dtype)
+    most_pages = max(0, free_bytes - weight_bytes) // layout.page_bytes
+    if programs.platform == "cpu" and settings.kv_cache_gib is None:
+        most_pages = min(most_pages, _cpu_pages(layout, programs.limits))
+    frames = 2 * layout.frames_in_flight(programs.limits.max_step_tokens, most_pages)  # both ways
+    return Budget(free_bytes, weight_bytes, frames * layout.frame_sizes[-1] * layout.page_bytes, page_bytes)
 
 
 def fit_pool(settings: EngineSettings, programs: Programs, budget: Budget) -> Programs:

@@ -1,12 +1,12 @@
 """The receiving end of a transfer: which pages to ask for, and where they may land."""
 
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count
 from typing import NamedTuple
 
 from ekiden.cache.manager import CacheManager
 from ekiden.core.errors import TransferError
-from ekiden.core.messages import Source
+from ekiden.core.messages import Output, Source, Status
 from ekiden.scheduler.sequence import Sequence
 
 HOST_TIER = ""
@@ -33,7 +33,8 @@ class _Pull:
 class Pulls:
     """A sequence tries its sources in turn, and computes whatever they did not give it."""
 
-    def __init__(self, cache: CacheManager, timeout_s: float) -> None:
+    def __init__(self, cache: CacheManager, timeout_s: float, outputs: list[Output]) -> None:
+        self._outputs = outputs
         self._cache = cache
         self._page_size = cache.layout.page_size
         self._timeout_s = timeout_s
@@ -49,24 +50,41 @@ class Pulls:
         """Fetch what a sequence that was just given its pages can get without computing."""
         whole = self._whole_pages(sequence.reusable)
         hashes = sequence.table.hashes(sequence.table.published, whole)
-        hosted = len(list(takewhile(self._cache.locate, hashes)))
+        hosted = sum(len(pages) for _, pages in self._cache.locate(hashes))
         sequence.sources.insert(0, Source(HOST_TIER, "", sequence.computed + hosted * self._page_size))
-        self.try_next(sequence, now)
+        self._try_next(sequence, now)
 
-    def try_next(self, sequence: Sequence, now: float) -> None:
+    def add_source(self, sequence: Sequence, source: Source | None, now: float) -> None:
+        """For pages that were computed for this very request, and so are no cache hit."""
+        sequence.handed = True
+        if source:
+            sequence.sources.append(source)
+        if sequence.slot >= 0 and not sequence.pulling:
+            self._try_next(sequence, now)
+
+    def _try_next(self, sequence: Sequence, now: float) -> None:
         table = sequence.table
         while sequence.sources:
             source = sequence.sources.pop(0)
             end = min(source.tokens, sequence.reusable)
             if end > sequence.computed:
+                sequence.computed = self._whole_pages(sequence.computed)  # a part-full page comes again whole
                 pull_id = next(self._ids)
                 self._pulls[pull_id] = _Pull(sequence, end, now + self._timeout_s)
                 self._orders.append(StartPull(pull_id, source, table.hashes(table.published, end)))
                 self._cache.promise(table, end, computing=False)
                 sequence.pulling = True
                 return
-        known = 0 if sequence.held else len(sequence.tokens)
-        self._cache.promise(table, known if sequence.parks else self._whole_pages(known), computing=True)
+        sequence.expected_tokens = 0
+        known = len(sequence.tokens) if sequence.parks else self._whole_pages(len(sequence.tokens))
+        self._cache.promise(table, known, computing=not sequence.held)
+        if not sequence.parks:
+            self.say_ready(sequence)
+
+    def say_ready(self, sequence: Sequence) -> None:
+        if sequence.owes_ready:
+            sequence.owes_ready = False
+            self._outputs.append(Output(sequence.id, status=Status.READY))
 
     def renew(self, pull_id: int, now: float) -> None:
         if pull_id in self._pulls:
@@ -83,7 +101,7 @@ class Pulls:
         destination = sequence.table.pages[first : first + pages].tolist()
         sequence.computed = min(pull.end, (first + pages) * self._page_size)
         self._cache.publish(sequence.table, self._whole_pages(sequence.computed))
-        if sequence.admissions == 1 and not sequence.held:
+        if sequence.admissions == 1 and not sequence.handed:
             sequence.cached_tokens = sequence.computed
         return destination
 
@@ -92,7 +110,7 @@ class Pulls:
         pull = self._pulls.pop(pull_id, None)
         if pull is not None:
             pull.sequence.pulling = False
-            self.try_next(pull.sequence, now)
+            self._try_next(pull.sequence, now)
 
     def expire(self, now: float) -> None:
         for pull_id in [key for key, pull in self._pulls.items() if pull.deadline_s <= now]:

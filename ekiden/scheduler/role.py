@@ -1,16 +1,12 @@
 """What differs between a prefill worker and a decode worker."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
+from ekiden.scheduler.draft import Draft
 from ekiden.scheduler.sequence import Sequence
-
-
-class Fill(NamedTuple):
-    grants: list[tuple[Sequence, int]]  # how many tokens of its gap each sequence may close
-    steps: int = 1  # above 1 only if every gap is one token
 
 
 class Role(Protocol):
@@ -18,40 +14,31 @@ class Role(Protocol):
     def name(self) -> RoleName: ...
 
     def shapes(self, limits: Limits) -> Iterable[StepShape]:
-        """What to compile. Every `Fill` must fit one of these."""
+        """What to compile. The largest must hold the most tokens and the most sequences."""
 
-    def fill(self, runnable: list[Sequence], limits: Limits, now: float) -> Fill:
+    def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
         """Choose the next step from sequences in order of admission, of which there is at least one."""
 
 
-def doublings(smallest: int, largest: int) -> list[int]:
-    """`smallest`, twice that, and so on, ending with `largest` itself."""
+def roles_for(first: RoleName, roles: Mapping[RoleName, Role], *, changes: bool) -> list[Role]:
+    return [roles[first], *(role for name, role in roles.items() if changes and name != first)]
+
+
+def shapes_for(roles: Iterable[Role], limits: Limits) -> set[StepShape]:
+    return {shape for role in roles for shape in role.shapes(limits)}
+
+
+def growing(smallest: int, largest: int, factor: int) -> list[int]:
+    """From `smallest`, each `factor` times the last, ending with `largest` itself."""
     sizes = []
     while smallest < largest:
         sizes.append(smallest)
-        smallest *= 2
+        smallest *= factor
     return [*sizes, largest]
 
 
-def share_prefill(prompts: list[Sequence], tokens: int, rows: int) -> list[tuple[Sequence, int]]:
-    """Divide a step's room among prompts: the shortest first, but half is kept for the oldest.
-
-    So short prompts wait about one chunk behind a huge one, and the huge one still ends.
-    """
-    if not prompts or tokens <= 0 or rows <= 0:
-        return []
-    oldest, *others = prompts
-    kept = min(oldest.gap, -(-tokens // 2))
-    tokens -= kept
-    grants = []
-    for sequence in sorted([oldest, *sorted(others, key=_gap)[: rows - 1]], key=_gap):
-        own = kept if sequence is oldest else 0
-        extra = min(sequence.gap - own, tokens)
-        tokens -= extra
-        if own + extra:
-            grants.append((sequence, own + extra))
-    return grants
-
-
-def _gap(sequence: Sequence) -> int:
-    return sequence.gap
+def prompt_shapes(limits: Limits, sequences: int) -> list[StepShape]:
+    """Few of them where steps are small. That is on a CPU, where each program takes about 100 MiB."""
+    largest = limits.max_step_tokens
+    *smaller, _ = growing(32, largest, 4 if largest <= 512 else 2)
+    return [StepShape(size, min(size // 4, sequences)) for size in smaller] + [StepShape(largest, sequences)]

@@ -5,10 +5,14 @@ from collections import OrderedDict
 from ekiden.cache.manager import CacheManager, Reservation
 from ekiden.scheduler.pulls import Pulls
 from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.worth import worth_s
 
 
 class Roster:
-    """Sequences are admitted oldest first and preempted newest first, so the oldest always finishes."""
+    """Sequences are admitted oldest first and preempted newest first, so the oldest always finishes.
+
+    Batch requests count as the newest.
+    """
 
     def __init__(self, cache: CacheManager, pulls: Pulls, slots: int) -> None:
         self._cache = cache
@@ -22,11 +26,12 @@ class Roster:
 
     def admit(self, now: float) -> None:
         """A sequence gets room for all its known tokens at once, so prompts cannot deadlock half done."""
-        if not self._free_slots:
+        if not (self._free_slots and self.waiting):
             return
-        for sequence in list(self.waiting.values()):
-            if sequence.unread or (sequence.held and not sequence.sources):
+        for sequence in sorted(self.waiting.values(), key=_is_batch):
+            if sequence.unread:
                 continue  # preempted, and still to learn its last token
+            sequence.table.worth = worth_s(sequence, now, returned=True)  # of what it finds in the host tier
             # A spare page for each running sequence keeps the newcomer from being preempted at once.
             reservation = self._cache.reserve(
                 sequence.table, len(sequence.tokens), sequence.reusable, spare_pages=len(self.admitted)
@@ -36,21 +41,27 @@ class Roster:
             if reservation is Reservation.NO_ROOM or not self._free_slots:
                 return
 
-    def make_room(self, sequence: Sequence, length: int) -> None:
+    def make_room(self, sequence: Sequence, length: int, now: float) -> None:
         """Grow a sequence's table, preempting until it fits or the sequence is itself preempted."""
         while sequence.slot >= 0 and not self._cache.grow(sequence.table, length):
-            self.requeue(next(reversed(self.admitted.values())))
+            self.requeue(max(reversed(self.admitted.values()), key=_is_batch), now)
 
-    def requeue(self, sequence: Sequence) -> None:
+    def requeue(self, sequence: Sequence, now: float) -> None:
         """Take a sequence's pages away. It will find in the cache, or recompute, what they held."""
-        self.remove(sequence)
+        self.remove(sequence, now)
+        if not (sequence.held or sequence.parks):
+            self._pulls.say_ready(
+                sequence
+            )  # or its source would hold pages for it, and two pools could deadlock
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, now: float) -> None:
         self._pulls.abandon(sequence)
         self.waiting.pop(sequence.id, None)
         if self.admitted.pop(sequence.id, None):
+            returned = 2 * sequence.cached_tokens > len(sequence.request.tokens)
+            sequence.table.worth = worth_s(sequence, now, returned=returned)
             self._cache.release(sequence.table)
             self._free_slots.append(sequence.slot)
             sequence.slot = -1
@@ -64,3 +75,7 @@ class Roster:
         if sequence.admissions == 1:
             sequence.cached_tokens = sequence.computed
         self._pulls.begin(sequence, now)
+
+
+def _is_batch(sequence: Sequence) -> bool:
+    return sequence.batch

@@ -2,6 +2,7 @@
 
 from ekiden.cache.table import PageTable
 from ekiden.core.messages import Source, Start
+from ekiden.core.request import Pace
 
 
 class Sequence:
@@ -13,51 +14,42 @@ class Sequence:
     A step closes some of the gap, and samples one more token if it closes all of it.
     """
 
-    __slots__ = (
-        "admissions",
-        "arrived_s",
-        "cached_tokens",
-        "computed",
-        "end_length",
-        "held",
-        "id",
-        "parks",
-        "pulling",
-        "request",
-        "slot",
-        "sources",
-        "started",
-        "table",
-        "tokens",
-        "unread",
-    )
-
     def __init__(self, start: Start, page_size: int, now: float) -> None:
         request = start.request
         self.id = request.id
         self.request = request
-        self.arrived_s = now
         self.tokens = request.tokens[:]
         self.table = PageTable(self.tokens, request.hash_seed, request.page_hashes, page_size)
+        self.length = len(self.tokens)
         self.computed = 0
-        self.unread = 0
         self.slot = -1  # while it waits for admission
         self.admissions = 0
         self.cached_tokens = 0
-        self.started = False
+        self.expected_tokens = start.expected_tokens
         self.sources: list[Source] = [start.source] if start.source else []
         self.pulling = False
         self.held = start.held
+        self.handed = False
         self.parks = start.hand_off
-        self.end_length = len(self.tokens) + 1 if start.hand_off else request.max_length
+        self.owes_ready = start.held or start.hand_off
+        self.end_length = self.length + 1 if start.hand_off else request.max_length
+        self.set_pace(request.pace, now)
+
+    def set_pace(self, pace: Pace, now: float) -> None:
+        self.arrived_s = now
+        self.due_s = now + pace.due_s  # for the token after `length`
+        self.tpot_s = pace.tpot_s
+        self.streaming = pace.streaming
+        self.batch = pace.batch
+        self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.unread
+    def unread(self) -> int:
+        return self.length - len(self.tokens)
 
     @property
     def gap(self) -> int:
-        return len(self.tokens) + self.unread - self.computed
+        return self.length - self.computed
 
     @property
     def reusable(self) -> int:

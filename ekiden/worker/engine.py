@@ -1,7 +1,7 @@
 """The worker loop: schedule, run, apply."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from time import monotonic
 
 from ekiden.cache.spill import Backup
@@ -15,24 +15,23 @@ from ekiden.worker.puller import Puller
 from ekiden.worker.switchboard import Switchboard
 from ekiden.worker.transport import Transport
 
-_PLANS_IN_FLIGHT = 2  # one running, and the next ready behind it
 _TICK_S = 0.25  # how late a deadline may be noticed
 
 
 class Engine:
     """Everything that touches the scheduler runs on one event loop, so there are no locks."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, transport: Transport) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, transport: Transport, host: HostTier) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._woken = asyncio.Event()
         self._device = Device(runner)
         layout = scheduler.cache.layout
-        self._host = HostTier(layout, runner.info.host_pages)
+        self._host = host
         self.switchboard = Switchboard(scheduler)
         self.lender = Lender(scheduler.leases, layout, self._device, self._host, self.wake)
         self._puller = Puller(scheduler, self._device, transport, self.lender, self.wake)
-        self._steps_begun = 0
+        self._alarm: asyncio.TimerHandle | None = None
         self._steps_done = 0
 
     def wake(self) -> None:
@@ -54,21 +53,34 @@ class Engine:
         scheduler, now = self._scheduler, monotonic()
         scheduler.tick(now)
         for backup in scheduler.cache.spill.take_backups():
-            tasks.create_task(self._back_up(backup, self._device.read(backup.device_pages)))
-        while self._steps_begun - self._steps_done < _PLANS_IN_FLIGHT and (plan := scheduler.plan(now)):
-            self._steps_begun += 1
-            tasks.create_task(self._apply(self._device.step(plan)))
+            parts = scheduler.cache.layout.frames(len(backup.hashes))
+            frames = [
+                (backup.host_pages[part], self._device.read(backup.device_pages[part])) for part in parts
+            ]
+            tasks.create_task(self._back_up(backup, frames))
+        self._plan(tasks, now)
         self._puller.obey(tasks)
         self.lender.notify(self._steps_done)
-        self.switchboard.report(self._runner.compilations, self._puller.take_pulled_bytes())
+        self.switchboard.report(now, self._runner.compilations, self._puller.take_pulled_bytes())
+
+    def _plan(self, tasks: asyncio.TaskGroup, now: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        while (when_s := self._scheduler.pacer.next_plan_s(now)) is not None:
+            if when_s > now:
+                self._alarm = asyncio.get_running_loop().call_later(when_s - now, self.wake)
+                return
+            if not (plan := self._scheduler.plan(now)):
+                return
+            tasks.create_task(self._apply(self._device.step(plan)))
 
     async def _apply(self, step: Awaitable[StepResult]) -> None:
         self._scheduler.apply(await step, monotonic())
         self._steps_done += 1
         self.wake()
 
-    async def _back_up(self, backup: Backup, frame: Awaitable[Frame]) -> None:
-        await self._host.store(backup.host_pages, frame)
+    async def _back_up(self, backup: Backup, frames: Sequence[tuple[list[int], Awaitable[Frame]]]) -> None:
+        await asyncio.gather(*(self._host.store(pages, frame) for pages, frame in frames))
         self._scheduler.cache.spill.finish(backup)
         self.wake()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -11,7 +12,14 @@ from ekiden.core.runner import Frame
 from ekiden.worker.buffers import empty_frame
 
 
-class HostTier:
+class HostTier(Protocol):
+    async def store(self, pages: Sequence[int], frame: Awaitable[Frame]) -> None: ...
+
+    async def load(self, locations: Sequence[Location], from_device: Frame | None) -> Frame:
+        """A frame of pages from this tier. Those that are on the device come from `from_device`."""
+
+
+class HostMemory:
     """Copies run in threads, without the GIL, so steps do not wait for them."""
 
     def __init__(self, layout: CacheLayout, pages: int) -> None:
@@ -22,8 +30,6 @@ class HostTier:
         await asyncio.to_thread(self._pages.__setitem__, list(pages), await frame)
 
     async def load(self, locations: Sequence[Location], from_device: Frame | None) -> Frame:
-        """A frame of pages from this tier. Those that are on the device come from `from_device`."""
-
         def gather() -> Frame:
             frame = empty_frame(self._layout, len(locations))
             pages = [0 if on_device else page for on_device, page in locations]

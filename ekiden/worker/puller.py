@@ -32,7 +32,7 @@ class Puller:
         self._transport = transport
         self._own = own
         self._wake = wake
-        self._window_frames = self._layout.frames_in_flight(scheduler.info.limits.max_step_tokens)
+        self._window_frames = scheduler.info.window_frames
         # A window for each peer bounds memory, and one that stalls holds up no other.
         self._windows: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._tasks: dict[int, asyncio.Task[None]] = {}

@@ -2,32 +2,51 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from uuid import uuid4
 
 from ekiden.core.messages import Hello
 from ekiden.core.runner import Runner
+from ekiden.cost.model import Costs
 from ekiden.rpc import worker_pb2_grpc
 from ekiden.rpc.channels import open_server
+from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.worker.engine import Engine
+from ekiden.worker.host_tier import HostMemory, HostTier
 from ekiden.worker.service import WorkerService
 from ekiden.worker.transport import Transport
+
+
+@dataclass(frozen=True, slots=True)
+class Equipment:
+    runner: Runner
+    transport: Transport
+    roles: Sequence[Role]  # those that the runner has compiled; it starts in the first
+    costs: Costs
+    host_tier: HostTier | None = None  # by default, real memory
 
 
 class WorkerServer:
     """It takes its port when made, which must be on the event loop that will run it."""
 
-    def __init__(self, worker_id: str, host: str, port: int) -> None:
+    def __init__(self, worker_id: str, group: str, host: str, port: int) -> None:
         self.id = worker_id
         self.started = asyncio.Event()
+        self._group = group
         self._server, self.address = open_server(host, port)
 
-    async def run(self, scheduler: Scheduler, runner: Runner, transport: Transport) -> None:
+    async def run(self, equipment: Equipment, transfer_timeout_s: float) -> None:
         """Serve until cancelled."""
-        engine = Engine(scheduler, runner, transport)
-        hello = Hello(self.id, uuid4().hex, scheduler.role.name, os.getpid(), runner.info)
+        runner, transport, costs = equipment.runner, equipment.transport, equipment.costs
+        info = runner.info
+        self.scheduler = Scheduler(info, equipment.roles, costs.step, transfer_timeout_s)
+        host_tier = equipment.host_tier or HostMemory(info.identity.layout, info.host_pages)
+        engine = Engine(self.scheduler, runner, transport, host_tier)
+        hello = Hello(self.id, uuid4().hex, self._group, self.scheduler.role.name, os.getpid(), info, costs)
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hello, engine), self._server)
-        transport.attach(self.id, self._server, engine.lender, scheduler.cache.layout)
+        transport.attach(self.id, self._server, engine.lender, info.identity.layout)
         await self._server.start()
         self.started.set()
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ekiden.core.messages import CacheChanges, Cancel, Command, Load, Output, Report, Start
+from ekiden.core.messages import CacheChanges, Cancel, Command, Output, Report, Start
 from ekiden.scheduler.scheduler import Scheduler
 
 
@@ -14,7 +14,7 @@ class Line:
     deliver: Callable[[Report], None]
     reports: int = 0
     commands_seen: int = 0
-    told: tuple[int, Load] | None = None
+    told: object = None
     outputs: list[Output] = field(default_factory=list)
 
 
@@ -43,25 +43,31 @@ class Switchboard:
                 self._owners.pop(command.id, None)
             self._scheduler.handle(command, now)
 
-    def report(self, compilations: int, pulled_bytes: Mapping[str, int]) -> None:
+    def report(self, now: float, compilations: int, pulled_bytes: Mapping[str, int]) -> None:
         """Send each router what is new to it, if anything is."""
         for output in self._scheduler.take_outputs():
             if owner := self._owners.get(output.id):
                 owner.outputs.append(output)
                 if output.status.final:
                     del self._owners[output.id]
-        cache, load = self._scheduler.cache, self._scheduler.load()
+        scheduler, cache = self._scheduler, self._scheduler.cache
+        state = (
+            scheduler.load(now),
+            scheduler.role.name,
+            scheduler.pacer.costs,
+            scheduler.pacer.prefill_busy_s,
+        )
         changes = cache.device.take_changes(), cache.host.take_changes()
         for line in self._lines:
             tiers: tuple[CacheChanges, CacheChanges] = (
                 changes if line.reports else (cache.device.contents(), cache.host.contents())
             )
-            if line.outputs or any(tiers) or pulled_bytes or line.told != (line.commands_seen, load):
+            if line.outputs or any(tiers) or pulled_bytes or line.told != (line.commands_seen, state):
                 outputs, line.outputs = line.outputs, []
                 line.deliver(
                     Report(
-                        line.reports, line.commands_seen, load, outputs, *tiers, compilations, pulled_bytes
+                        line.reports, line.commands_seen, *state, outputs, *tiers, compilations, pulled_bytes
                     )
                 )
                 line.reports += 1
-                line.told = (line.commands_seen, load)
+                line.told = (line.commands_seen, state)

@@ -89,14 +89,15 @@ class Recorder:
             record.outcome = "refused"
             self.open -= record.measured
 
-    def tokens(self, record: Record, now: float, count: int = 1) -> None:
-        """Tokens that arrive together make one gap, and a gap of zero for each of the rest."""
+    def tokens(self, record: Record, now: float, count: int = 1, apart_s: float = 0) -> None:
+        """The last of `count` tokens arrives now. Tokens that arrive together are no time apart."""
+        first_s = now - (count - 1) * apart_s
         if not record.output_tokens:
-            record.first_token_s = now
+            record.first_token_s = first_s
         elif record.measured:
-            self.gaps[int((now - record.last_token_s) * GAP_BINS_PER_S + 0.5)] += 1
+            self.gaps[int((first_s - record.last_token_s) * GAP_BINS_PER_S + 0.5)] += 1
         if count > 1 and record.measured:
-            self.gaps[0] += count - 1
+            self.gaps[int(apart_s * GAP_BINS_PER_S + 0.5)] += count - 1
         record.last_token_s = now
         record.output_tokens += count
 

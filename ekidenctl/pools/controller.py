@@ -18,6 +18,7 @@ from ekiden.config.topology import Group
 from ekiden.core.errors import EkidenError
 from ekidenctl.pools.actors import RouterActor, WorkerActor
 from ekidenctl.pools.resources import check_capacity, reserve
+from ekidenctl.pools.roles import RoleKeeper
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Controller:
             tasks.create_task(self._keep_alive("the router", self._run_router))
             for group in self._groups:
                 tasks.create_task(self._keep_alive(group.name, partial(self._run_group, group)))
+            if self._config.roles_change:
+                tasks.create_task(RoleKeeper(self._config).run(self._all_addresses))
 
     async def _keep_alive(self, name: str, run: Callable[[], Awaitable[None]]) -> None:
         backoff_s = 0.5
@@ -87,7 +90,10 @@ class Controller:
     def _announce(self) -> None:
         """The first time, only when all are up, so that `/ready` means the cluster that was asked for."""
         if self._has_started:
-            self._router.set_addresses.remote(set(chain(*self._addresses.values())))
+            self._router.set_addresses.remote(self._all_addresses())
+
+    def _all_addresses(self) -> set[str]:
+        return set(chain(*self._addresses.values())) if self._has_started else set()
 
 
 @contextmanager

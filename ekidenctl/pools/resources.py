@@ -87,6 +87,8 @@ def _reserve_slice(config: Config, group: Group) -> SlicePlacementGroup:
 
 
 def _accelerator(config: Config) -> str | None:
+    if config.runner == "timed":
+        return None
     if config.hardware in ("auto", "cpu"):
         wanted = ("TPU", "GPU", CPU_DEVICES) if config.hardware == "auto" else (CPU_DEVICES,)
         return next((resource for resource in wanted if _cluster().get(resource)), None)

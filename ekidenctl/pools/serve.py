@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from ekiden.config.schema import Config
-from ekiden.config.topology import plan_groups
+from ekiden.config.topology import Group, plan_groups
 from ekiden.console import run_until_signalled
 from ekiden.models.sharding import Split
 from ekiden.models.source import fetch
@@ -20,11 +20,9 @@ def serve(config: Config) -> None:
     # What can be found wrong without Ray is found first, in a second rather than in twenty.
     groups = plan_groups(config)
     listen(config.host, config.port).close()
-    spec = read_spec(fetch(config.model, weights=False))
-    for devices in {member.devices for group in groups for member in group.members}:
-        Split(spec, devices)
-    if config.ray_address is None:
-        fetch(config.model, weights=True)  # once, with a progress bar, rather than by every worker
+    config.check_runner()
+    if config.runner == "jax":
+        _check_model(config, groups)
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -35,8 +33,16 @@ def serve(config: Config) -> None:
         run_until_signalled(Controller(_with_absolute_paths(config), groups).run())
 
 
+def _check_model(config: Config, groups: list[Group]) -> None:
+    spec = read_spec(fetch(config.model, weights=False))
+    for devices in {member.devices for group in groups for member in group.members}:
+        Split(spec, devices)
+    if config.ray_address is None:
+        fetch(config.model, weights=True)  # once, with a progress bar, rather than by every worker
+
+
 def _with_absolute_paths(config: Config) -> Config:
     """Ray's processes may have another working directory."""
     paths = {"model": config.model, "tokenizer": config.tokenizer}
     folders = {key: str(Path(path).resolve()) for key, path in paths.items() if path and Path(path).is_dir()}
-    return config.model_copy(update={**folders, "served_name": config.served_name or config.model})
+    return config.model_copy(update={**folders, "served_name": config.name})

@@ -1,13 +1,13 @@
 """The routes."""
 
 import time
-from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from ekiden.config.schema import Config
 from router.api.auth import RequireKey
 from router.api.errors import ApiError, as_api_error
 from router.api.exchange import Exchange, Service
@@ -15,23 +15,16 @@ from router.api.metrics import ApiMetrics
 from router.api.openai.chat import CHAT
 from router.api.openai.completions import COMPLETIONS
 from router.api.openai.errors import error_response
+from router.api.targets import TargetRules
 from router.generation import Backend
 from router.text.model_text import ModelText
 
 
-def create_app(
-    backend: Backend,
-    text: ModelText,
-    *,
-    model_name: str,
-    api_keys: Mapping[str, str],
-    registry: CollectorRegistry,
-) -> FastAPI:
-    """`api_keys` maps each tenant to its key. If it is empty, no route needs one."""
-    service = Service(backend, text, model_name, ApiMetrics(registry))
+def create_app(backend: Backend, text: ModelText, config: Config, registry: CollectorRegistry) -> FastAPI:
+    service = Service(backend, text, config.name, TargetRules(config), ApiMetrics(registry))
     app = FastAPI(title="Ekiden", openapi_url=None)  # FastAPI's documentation pages load outside assets
-    if api_keys:
-        app.add_middleware(RequireKey, api_keys=api_keys)
+    if config.api_keys:
+        app.add_middleware(RequireKey, api_keys=config.api_keys)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     _add_model_routes(app, service)

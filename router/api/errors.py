@@ -8,7 +8,6 @@ from router.text.model_text import PromptError, PromptTooLongError
 
 logger = logging.getLogger(__name__)
 
-_RETRY_AFTER_S = 1
 _JOB_ERRORS = {
     "invalid": (400, "invalid_request"),
     "overloaded": (429, "overloaded"),
@@ -25,12 +24,13 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param
+        self.retry_after_s = 1
 
     @property
     def headers(self) -> Mapping[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
-        return {"retry-after": str(_RETRY_AFTER_S)} if self.status in (429, 503) else {}
+        return {"retry-after": str(self.retry_after_s)} if self.status in (429, 503) else {}
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -38,7 +38,9 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case JobError():
-            return ApiError(*_JOB_ERRORS[error.kind], str(error))
+            failure = ApiError(*_JOB_ERRORS[error.kind], str(error))
+            failure.retry_after_s = error.retry_after_s
+            return failure
         case PromptTooLongError():
             return ApiError(400, "context_length_exceeded", str(error))
         case PromptError():

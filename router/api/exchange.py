@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ParamSpec, TypeVar
 
 from starlette.datastructures import Headers
@@ -21,6 +21,7 @@ from router.api.limits import MAX_BODY_BYTES
 from router.api.metrics import ApiMetrics
 from router.api.query import make_jobs
 from router.api.reply import Reply
+from router.api.targets import TargetRules
 from router.generation import Backend
 from router.text.model_text import ModelText
 
@@ -40,6 +41,7 @@ class Service:
     backend: Backend
     text: ModelText
     model_name: str
+    rules: TargetRules
     metrics: ApiMetrics
 
     def check_model(self, name: str | None) -> None:
@@ -67,7 +69,7 @@ class Exchange(Response):
         metrics.in_flight.inc()
         try:
             body = await _read_body(Request(scope, receive))
-            await _while_connected(self._answer(body, tenant_of(scope), send), receive)
+            await _while_connected(self._answer(body, scope, send), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -76,14 +78,17 @@ class Exchange(Response):
             metrics.in_flight.dec()
             metrics.requests.labels(self._dialect.name, self._outcome).inc()
 
-    async def _answer(self, body: bytes, tenant: str, send: Send) -> None:
-        service = self._service
+    async def _answer(self, body: bytes, scope: Scope, send: Send) -> None:
+        service, tenant = self._service, tenant_of(scope)
+        targets = service.rules.targets(tenant, Headers(scope=scope))
         query, writer = await _off_loop_if_large(body, self._dialect.read, body, service.model_name)
         service.check_model(query.model)
         service.check_ready()
         jobs = await _off_loop_if_large(
             body, make_jobs, query, service.text, service.backend.max_context, tenant
         )
+        age_s = time.monotonic() - self._arrival_s
+        jobs = [replace(job, targets=targets, age_s=age_s) for job in jobs]
         with closing(Reply(query, jobs, service.metrics)) as reply:
             reply.start(service.backend, service.text)
             first = await reply.next()  # until now, a failure can still set the status

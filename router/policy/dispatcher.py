@@ -1,14 +1,18 @@
-"""A request's life: placement, hand-off, moves, and recovery when a worker is lost."""
+"""A request's life: admission, hand-off, moves, and recovery when a worker is lost."""
 
-from itertools import count
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from ekiden.core.messages import Cancel, Command, Output, Park, Report, Resume, Source, Start, Status
+from ekiden.core.messages import Command, Fetch, Output, Park, Report, Resume, Source, Status
 from router.generation import Job, JobError, Progress
-from router.policy.fleet import Fleet, Worker
+from router.policy.admission import Admission, Verdict
+from router.policy.fleet import Fleet
 from router.policy.flight import Flight, Leg
-from router.policy.placement import Route, place
+from router.policy.legs import Legs
+from router.policy.route import Policy, Route
+from router.policy.worker import Worker
 
+TICK_S = 0.05
 _MAX_LOSSES = 3  # a request that crashes each worker it reaches must not take the whole pool
 _FINISHES: dict[Status, Literal["stop", "length"]] = {Status.STOP: "stop", Status.LENGTH: "length"}
 _ERRORS: dict[Status, Literal["invalid", "failed"]] = {Status.INVALID: "invalid", Status.FAILED: "failed"}
@@ -28,62 +32,72 @@ Effect: TypeAlias = Send | Reply
 
 
 class Dispatcher:
-    """Each method takes one event. `take_effects` then gives what to send, and to whom."""
+    """Each method takes one event. `take_effects` then gives what to send, and to whom.
 
-    def __init__(self, fleet: Fleet, router_id: str, max_queue: int) -> None:
-        self.fleet = fleet
-        self._leg_ids = (f"{router_id}-{number}" for number in count())
-        self._max_queue = max_queue
-        self._flights: dict[int, Flight] = {}
-        self._queued: set[int] = set()  # flights with no token yet
-        self._legs: dict[str, Leg] = {}
+    `ekiden.core.messages` shows the messages of a hand-off and of a move.
+    """
+
+    def __init__(self, fleet: Fleet, policy: Policy, admission: Admission, router_id: str) -> None:
+        self._fleet = fleet
+        self._policy = policy
+        self._admission = admission
         self._effects: list[Effect] = []
+        self._legs = Legs(router_id, lambda worker, command: self._effects.append(Send(worker, command)))
+        self._flights: dict[int, Flight] = {}
+        self.moves = 0
 
     def take_effects(self) -> list[Effect]:
         effects, self._effects = self._effects, []
         return effects
 
-    def submit(self, key: int, job: Job) -> None:
-        """`key` names the job in replies. Raises `JobError` if the job is refused."""
-        if self.fleet.identity is None:
-            raise JobError("unavailable", "No worker is ready.")
-        if len(self._queued) >= self._max_queue:
-            raise JobError("overloaded", f"The queue is full: {self._max_queue} requests are waiting.")
-        self._flights[key] = flight = Flight(key, job, self.fleet.identity)
-        self._queued.add(key)
-        self._launch(flight)
+    def submit(self, key: int, job: Job, now: float) -> None:
+        """`key` names the job in replies."""
+        if self._fleet.identity is None:
+            self._effects.append(Reply(key, JobError("unavailable", "No worker is ready.")))
+            return
+        self._flights[key] = flight = Flight(key, job, self._fleet.identity, now)
+        self._obey(self._admission.arrive(flight, now), now)
 
     def cancel(self, key: int) -> None:
         if flight := self._flights.pop(key, None):
-            self._queued.discard(key)
+            self._admission.answered(flight)
             for leg in (flight.lending, flight.running, flight.held):
-                self._drop(leg)
+                self._legs.cancel(leg)
 
-    def drain(self, worker: Worker) -> None:
-        """Give a worker nothing new, and move its streams to others, with their KV."""
-        worker.state = "draining"
-        for leg in list(self._legs.values()):
-            if leg.worker is worker:
-                self._move_on(leg)
-
-    def on_report(self, worker: Worker, report: Report) -> None:
-        worker.note_report(report)
-        self.fleet.index.update(worker.address, report.device, report.host)
-        for output in report.outputs:
-            leg = self._legs.get(output.id)
-            if leg is None:
+    def tick(self, now: float) -> None:
+        """Call about every `TICK_S`."""
+        self._fleet.pool_costs()
+        for worker in self._fleet.workers.values():
+            if not worker.load.streams and worker.state == "ready":
                 continue
-            if output.status is Status.STARTED:
-                self._prepare_hand_off(leg)
-            else:
-                self._on_output(leg, output)
+            if worker.state == "draining":
+                self._move_streams(worker, now, urgently=True)
+            elif worker.role == "prefill" or self._policy.is_overloaded(worker):
+                self._move_streams(worker, now, urgently=False)
+        self._obey(self._admission.review(now), now)
 
-    def on_worker_lost(self, worker: Worker) -> None:
-        lost = [leg for leg in self._legs.values() if leg.worker is worker]
+    def on_report(self, worker: Worker, report: Report, now: float) -> None:
+        streams = worker.load.streams
+        worker.note_report(report)
+        for output in report.outputs:
+            if leg := self._legs.by_id.get(output.id):
+                if output.status is Status.READY:
+                    self._on_ready(leg, now)
+                else:
+                    self._on_output(leg, output, now)
+        if worker.load.streams < streams:
+            self._obey(self._admission.review(now), now)
+
+    def on_worker_lost(self, worker: Worker, now: float) -> None:
+        lost = self._legs.on(worker)
         orphans = [leg.flight for leg in lost if leg is leg.flight.running]
+        unstarted = [leg.flight.running for leg in lost if leg is leg.flight.held]
         for leg in lost:
-            self._forget(leg)
-        self.fleet.remove(worker)
+            self._legs.forget(leg)
+        self._fleet.remove(worker)
+        for running in unstarted:
+            if running and not running.length:
+                self._legs.start(running, now)
         for flight in orphans:
             flight.losses += 1
             if flight.losses == _MAX_LOSSES:
@@ -91,119 +105,107 @@ class Dispatcher:
                     flight, JobError("failed", f"{_MAX_LOSSES} workers died while running this request.")
                 )
             elif flight.held:
-                self._pass_baton(flight, Resume(flight.held.id, ()))
+                self._pass_baton(flight, None, now)
             else:
-                self._launch(flight)
+                self._legs.cancel(flight.lending)
+                self._launch(flight, self._policy.route(flight, now), now)
 
-    def _route(self, flight: Flight) -> Route | None:
-        """Fails the flight if there is none."""
-        length, page_size = len(flight.tokens), flight.identity.layout.page_size
-        same_model = flight.identity == self.fleet.identity
-        route = place(self.fleet, flight.hashes(length - 1), length, page_size) if same_model else None
-        if route is None:
+    def _obey(self, verdicts: Iterable[Verdict], now: float) -> None:
+        for flight, verdict in verdicts:
+            if isinstance(verdict, JobError):
+                self._fail(flight, verdict)
+            else:
+                self._launch(flight, verdict, now)
+
+    def _launch(self, flight: Flight, route: Route | None, now: float) -> None:
+        if route is None or flight.identity != self._fleet.identity:
             self._fail(flight, JobError("unavailable", "No worker is left to run this request."))
-        return route
+            return
+        flight.running = self._legs.open(flight, route.prefill, now, computes=True, decodes=not route.decode)
+        # The decode worker goes first, so that a first token is never followed by a wait for room.
+        if route.decode and flight.job.max_tokens - flight.generated > 1:
+            flight.held = self._legs.open(flight, route.decode, now, computes=False, decodes=True)
+        self._legs.start(flight.held or flight.running, now)
 
-    def _launch(self, flight: Flight) -> None:
-        if route := self._route(flight):
-            hand_off = route.prefill is not route.decode and flight.job.max_tokens - flight.generated > 1
-            flight.next_worker = route.decode if hand_off else None
-            start = Start(flight.request(next(self._leg_ids)), route.source, hand_off=hand_off)
-            flight.running = self._start(flight, route.prefill, start, route.new_tokens)
+    def _on_ready(self, leg: Leg, now: float) -> None:
+        running, held = leg.flight.running, leg.flight.held
+        if leg is running:
+            self._legs.cancel(leg.flight.lending)  # the acknowledgement
+        if not (running and held):
+            return
+        if leg is running:
+            self._legs.send(held, Fetch(held.id, _source(running.worker, running.length)))
+        elif not running.length:
+            self._legs.start(running, now)
+        else:
+            self._legs.send(running, Park(running.id))
 
-    def _prepare_hand_off(self, leg: Leg) -> None:
-        """The prefill has begun, so the decode worker can take its pages as they are made."""
-        flight, worker = leg.flight, leg.flight.next_worker
-        if worker and self._is_ready(worker) and leg is flight.running:
-            source = Source(leg.worker.id, leg.worker.address, len(flight.tokens))
-            flight.held = self._start(
-                flight, worker, Start(flight.request(next(self._leg_ids)), source, held=True)
-            )
-
-    def _on_output(self, leg: Leg, output: Output) -> None:
+    def _on_output(self, leg: Leg, output: Output, now: float) -> None:
         flight, status = leg.flight, output.status
-        if status.final:
-            self._forget(leg)
-        elif leg.expected:
-            self._unexpect(leg)
-        if kind := _ERRORS.get(status):
-            self._fail(flight, JobError(kind, f"Worker {leg.worker.id}: {output.error}."))
-            return
-
-        if output.tokens:
+        if status > Status.PARKED:
+            self._legs.forget(leg)
+            if kind := _ERRORS.get(status):
+                self._fail(flight, JobError(kind, f"Worker {leg.worker.id}: {output.error}."))
+                return
+        if len(flight.tokens) == leg.length:
+            leg.worker.index.computing.pop(leg.id, None)
             if not flight.generated:
-                self._queued.discard(flight.key)
+                self._admission.answered(flight)
+                flight.first_token_s = now
                 flight.cached_tokens, flight.prefill_worker = output.cached_tokens, leg.worker.id
-            flight.tokens.extend(output.tokens)
+        flight.tokens.extend(output.tokens)
         if flight.lending:
-            self._drop(flight.lending)  # the acknowledgement: this worker needs its pages no longer
-        if status is Status.PARKED and not self._take_over(flight, leg, output):
-            return
+            self._legs.cancel(flight.lending)
+        if status is Status.PARKED:
+            self._take_over(flight, leg, now)
 
-        if output.tokens:
+        if output.tokens and flight.key in self._flights:
+            decoder = flight.running or flight.held or leg
             finish = _FINISHES.get(status)
-            decoder = flight.running.worker if flight.running else flight.next_worker or leg.worker
             progress = Progress(
-                output.tokens, finish, flight.cached_tokens, flight.prefill_worker, decoder.id
+                output.tokens, finish, flight.cached_tokens, flight.prefill_worker, decoder.worker.id
             )
             self._effects.append(Reply(flight.key, progress))
-        if status.final:
-            self.cancel(flight.key)
-        elif flight.running and flight.running.worker.state == "draining":
-            self._move_on(flight.running)
+            if finish:
+                self.cancel(flight.key)
+                self._admission.finished(flight, now)
 
-    def _take_over(self, flight: Flight, parked: Leg, output: Output) -> bool:
+    def _take_over(self, flight: Flight, parked: Leg, now: float) -> None:
         flight.lending, flight.running = parked, None
+        source = _source(parked.worker, len(flight.tokens) - 1)
         if flight.held:
-            self._pass_baton(flight, Resume(flight.held.id, output.tokens))
-        elif route := self._route(flight):
-            source = Source(parked.worker.id, parked.worker.address, len(flight.tokens) - 1)
-            start = Start(
-                flight.request(next(self._leg_ids)), source if route.decode is not parked.worker else None
-            )
-            flight.running, flight.next_worker = self._start(flight, route.decode, start), None
-        return flight.running is not None
+            self._pass_baton(flight, None if parked.hands_off else source, now)
+            return
+        # The worker that was to take over is lost. The next finds the pages in the cache.
+        self._legs.cancel(parked)
+        self._launch(flight, self._policy.new_home(flight, now) or self._policy.route(flight, now), now)
 
-    def _pass_baton(self, flight: Flight, resume: Resume) -> None:
+    def _pass_baton(self, flight: Flight, source: Source | None, now: float) -> None:
         assert flight.held
-        flight.running, flight.held, flight.next_worker = flight.held, None, None
-        self._send(flight.running.worker, resume)
+        leg = flight.running = flight.held
+        flight.held = None
+        self._legs.send(leg, Resume(leg.id, flight.tokens[leg.length :], flight.pace(now), source))
 
-    def _move_on(self, leg: Leg) -> None:
-        flight = leg.flight
-        streaming = leg is flight.running and flight.generated and flight.next_worker is None
-        if streaming and (others := self.fleet.ready("decode")):
-            flight.next_worker = others[0]
-            self._send(leg.worker, Park(leg.id))
-
-    def _start(self, flight: Flight, worker: Worker, start: Start, new_tokens: int = 0) -> Leg:
-        leg = Leg(start.request.id, worker, flight, list(start.request.page_hashes))
-        self._legs[leg.id] = leg
-        self.fleet.index.expect(worker.address, leg.expected)
-        self._send(worker, start, new_tokens)
-        return leg
+    def _move_streams(self, worker: Worker, now: float, *, urgently: bool) -> None:
+        """All of them if `urgently`. Otherwise one at a time, and only to a worker that has room."""
+        flights = [
+            leg.flight for leg in self._legs.on(worker) if leg is leg.flight.running and not leg.hands_off
+        ]
+        movable = [flight for flight in flights if flight.generated and not (flight.held or flight.lending)]
+        if not urgently:
+            moving = any(flight.held for flight in flights)
+            movable = [] if moving else sorted(movable, key=lambda flight: len(flight.tokens))[:1]
+        for flight in movable:
+            route = self._policy.new_home(flight, now)
+            if route and (urgently or route.fits):
+                flight.held = self._legs.open(flight, route.prefill, now, computes=False, decodes=True)
+                self._legs.start(flight.held, now)
+                self.moves += 1
 
     def _fail(self, flight: Flight, error: JobError) -> None:
         self._effects.append(Reply(flight.key, error))
         self.cancel(flight.key)
 
-    def _drop(self, leg: Leg | None) -> None:
-        if leg:
-            self._forget(leg)
-            self._send(leg.worker, Cancel(leg.id))
 
-    def _forget(self, leg: Leg) -> None:
-        del self._legs[leg.id]
-        self._unexpect(leg)
-        leg.flight.forget(leg)
-
-    def _unexpect(self, leg: Leg) -> None:
-        self.fleet.index.unexpect(leg.worker.address, leg.expected)
-        leg.expected = []
-
-    def _is_ready(self, worker: Worker) -> bool:
-        return worker.state == "ready" and self.fleet.workers.get(worker.address) is worker
-
-    def _send(self, worker: Worker, command: Command, new_tokens: int = 0) -> None:
-        worker.note_sent(command, new_tokens)
-        self._effects.append(Send(worker, command))
+def _source(worker: Worker, tokens: int) -> Source:
+    return Source(worker.id, worker.address, tokens)

@@ -1,46 +1,15 @@
-"""The workers, as this router knows them."""
+"""The workers that this router is connected to."""
 
-from collections import deque
+from collections import defaultdict
 from dataclasses import asdict
-from typing import Literal
 
-from ekiden.core.messages import Command, Hello, Load, Report, Start
+from ekiden.core.messages import Hello
 from ekiden.core.runner import ModelIdentity
 from ekiden.core.settings import RoleName
-from router.policy.index import PrefixIndex
+from ekiden.cost.model import StepCosts, Work
+from router.policy.worker import Worker
 
-
-class Worker:
-    def __init__(self, address: str, hello: Hello) -> None:
-        self.address = address
-        self.hello = hello
-        self.id = hello.id
-        self.role: RoleName = hello.role
-        self.state: Literal["ready", "draining", "incompatible"] = "ready"
-        self.problem = ""
-        self.load = Load()
-        self.compilations = 0
-        self._commands_sent = 0
-        self._unseen: deque[tuple[int, int]] = deque()  # a Start's number, and the tokens it will compute
-
-    @property
-    def sequences(self) -> int:
-        """The load as last reported, plus what has been sent since. Likewise `prefill_tokens`."""
-        return self.load.running + self.load.waiting + len(self._unseen)
-
-    @property
-    def prefill_tokens(self) -> int:
-        return self.load.prefill_tokens + sum(tokens for _, tokens in self._unseen)
-
-    def note_sent(self, command: Command, prefill_tokens: int) -> None:
-        self._commands_sent += 1
-        if isinstance(command, Start):
-            self._unseen.append((self._commands_sent, prefill_tokens))
-
-    def note_report(self, report: Report) -> None:
-        self.load, self.compilations = report.load, report.compilations
-        while self._unseen and self._unseen[0][0] <= report.commands_seen:
-            self._unseen.popleft()
+_STRAGGLER = 1.25  # a worker this much slower than its like really is slow
 
 
 class Fleet:
@@ -48,7 +17,6 @@ class Fleet:
 
     def __init__(self, vocab_size: int) -> None:
         self.workers: dict[str, Worker] = {}  # by address
-        self.index = PrefixIndex()
         self.identity: ModelIdentity | None = None
         self._vocab_size = vocab_size
 
@@ -57,14 +25,28 @@ class Fleet:
 
     def add(self, address: str, hello: Hello) -> Worker:
         self.workers[address] = worker = Worker(address, hello)
-        self.index.add_worker(address)
         self._vet()
         return worker
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.address]
-        self.index.remove_worker(worker.address)
         self._vet()
+
+    def pool_costs(self) -> None:
+        """Like workers get their mean prices. The differences are noise, which would outweigh a cached prefix."""
+        pools = defaultdict(list)
+        for worker in self.workers.values():
+            pools[worker.role, worker.limits, worker.hello.costs.links].append(worker)
+        for pool in pools.values():
+            mean = StepCosts(
+                *(sum(prices) / len(pool) for prices in zip(*(w.own_costs for w in pool), strict=True))
+            )
+            for worker in pool:
+                work = Work(worker.load.streams, worker.load.prefill_tokens, worker.load.context)
+                straggles = worker.sequences and worker.own_costs.step_s(work) > _STRAGGLER * mean.step_s(
+                    work
+                )
+                worker.costs = worker.own_costs if straggles else mean
 
     def _vet(self) -> None:
         identities = [worker.hello.info.identity for worker in self.workers.values()]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from ekiden.core.hashing import extend_chain, hash_seed
-from ekiden.core.request import Request
+from ekiden.core.messages import Source
+from ekiden.core.request import Pace, Request
 from ekiden.core.runner import ModelIdentity
 from router.generation import Job
-from router.policy.fleet import Worker
+from router.policy.worker import Worker
 
 
 @dataclass(eq=False, slots=True)
@@ -16,21 +17,27 @@ class Leg:
     id: str
     worker: Worker
     flight: "Flight"
-    expected: list[bytes]  # the pages that the index counts on for it
+    source: Source | None
+    expected_tokens: int
+    length: int = 0  # of the sequence that the worker was sent; 0 until it has been
+    hands_off: bool = False
 
 
 class Flight:
     """The legs of a relay: `lending` has passed the baton, `running` has it, `held` waits for it."""
 
-    def __init__(self, key: int, job: Job, identity: ModelIdentity) -> None:
+    def __init__(self, key: int, job: Job, identity: ModelIdentity, now: float) -> None:
         self.key = key
         self.job = job
         self.identity = identity
+        self.page_size = identity.layout.page_size
         self.tokens = job.prompt[:]  # and all that has been generated
+        self.arrived_s = now - job.age_s
+        self.first_token_s = 0.0
+        self.tpot_s = job.targets.tpot_s
         self.lending: Leg | None = None
         self.running: Leg | None = None
         self.held: Leg | None = None
-        self.next_worker: Worker | None = None  # where it goes when `running` parks
         self.losses = 0
         self.cached_tokens = 0
         self.prefill_worker = ""
@@ -41,16 +48,27 @@ class Flight:
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
+    def due_s(self) -> float:
+        """When the next token is due."""
+        if self.generated:
+            return self.first_token_s + self.generated * self.tpot_s
+        return self.arrived_s + self.job.targets.ttft_s
+
+    def pace(self, now: float) -> Pace:
+        return Pace(self.due_s() - now, self.tpot_s, self.generated > 0, self.job.targets.batch)
+
     def hashes(self, length: int) -> list[bytes]:
         """The names of the whole pages within the first `length` tokens."""
-        page_size = self.identity.layout.page_size
-        extend_chain(self._hashes, self._seed, self.tokens, length - length % page_size, page_size)
-        return self._hashes[: length // page_size]
+        extend_chain(self._hashes, self._seed, self.tokens, length - length % self.page_size, self.page_size)
+        return self._hashes[: length // self.page_size]
 
-    def request(self, leg_id: str) -> Request:
+    def request(self, leg_id: str, now: float) -> Request:
         job, hashes = self.job, tuple(self.hashes(len(self.tokens)))
+        tokens = self.tokens[:] if self.generated else job.prompt
         max_length = len(job.prompt) + job.max_tokens
-        return Request(leg_id, self.tokens[:], max_length, job.sampling, job.stop_tokens, self._seed, hashes)
+        return Request(
+            leg_id, tokens, max_length, job.sampling, job.stop_tokens, self._seed, hashes, self.pace(now)
+        )
 
     def forget(self, leg: Leg) -> None:
         if leg is self.lending:

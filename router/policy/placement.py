@@ -1,46 +1,184 @@
-"""Chooses the workers for a request, by what they have cached and how busy they are."""
+"""The placement policy: of the routes that meet a request's targets, the one that delays everyone least."""
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
-from ekiden.core.messages import Source
-from router.policy.fleet import Fleet, Worker
+from router.policy.fleet import Fleet
+from router.policy.flight import Flight
+from router.policy.prefix_market import PrefixMarket
+from router.policy.route import Route, Supply
+from router.policy.worker import Worker
 
-# Costs are in tokens of prefill. Pulling a token's KV is at least twenty times cheaper than computing it.
-_PULL_COST = 0.05
-_STREAM_COST = 256
+# Costs are seconds by which replies are delayed, summed over all the requests that a choice touches.
+_REPLY_TOKENS = 256  # a reply's length is not known, so each is taken to have this many to come
+_TTFT_WEIGHT = 0.3  # a wait for the first token has more slack behind it than a pause in a stream
+_LINK_WEIGHT = 1.0  # a busy link delays other requests' hand-offs
+_BATCH_SHARE = 0.75  # of a worker's slots and pages, beyond which it gets no batch request
+
+# Predictions are for the moment of admission, while TPOT is a mean over the whole reply. How full a worker
+# may be is therefore steered by results: so that this share of streams misses when requests are waiting.
+_TOLERATED_MISSES = 0.02
+_CEILING_STEP = 0.004
+_CEILING_RANGE = (0.7, 1.3)
 
 
-class Route(NamedTuple):
-    prefill: Worker
-    decode: Worker  # the same worker, if there is no hand-off
-    source: Source | None  # where `prefill` can get more of the prefix than it has
-    new_tokens: int  # what is left for it to compute
+class _Seat(NamedTuple):
+    """One more stream on a decode worker."""
+
+    worker: Worker
+    step_s: float
+    tpot_s: float  # the tightest target there, with this stream's
+    fits: bool
+    cost_s: float
 
 
-def place(fleet: Fleet, hashes: Sequence[bytes], tokens: int, page_size: int) -> Route | None:
-    """`hashes` are those of the pages that could be reused."""
-    decoders = fleet.ready("decode") or fleet.ready()
-    if not decoders:
-        return None
-    matches = fleet.index.match(hashes)
-    lenders = [worker for worker in fleet.workers.values() if worker.state != "incompatible"]
-    # Of pages still to come, a prefill worker is the one that computes them.
-    lender = max(lenders, key=lambda w: (*matches[w.address][::-1], w.role == "prefill"))
-    known = matches[lender.address].expected * page_size
+class _Option(NamedTuple):
+    cost_s: float
+    route: Route
 
-    def pull_cost(worker: Worker, length: int) -> float:
-        match = matches[worker.address]
-        hosted = (match.held - match.on_device) * page_size
-        return _PULL_COST * (length - match.expected * page_size + hosted / 2)
 
-    def prefill_cost(worker: Worker) -> float:
-        return worker.prefill_tokens + pull_cost(worker, known)
+class SloPolicy:
+    def __init__(self, fleet: Fleet, *, always_remote: bool = False) -> None:
+        self._fleet = fleet
+        self._always_remote = always_remote
+        self._ceiling = (
+            0.95  # the predicted step, as a share of the TPOT target, up to which streams are added
+        )
 
-    if prefillers := fleet.ready("prefill"):
-        prefill = min(prefillers, key=lambda worker: (prefill_cost(worker), worker.sequences))
-        decode = min(decoders, key=lambda worker: worker.sequences * _STREAM_COST + pull_cost(worker, tokens))
-    else:
-        prefill = decode = min(decoders, key=lambda w: w.sequences * _STREAM_COST + prefill_cost(w))
-    lacks = matches[prefill.address].expected * page_size < known
-    return Route(prefill, decode, Source(lender.id, lender.address, known) if lacks else None, tokens - known)
+    def route(self, flight: Flight, now: float) -> Route | None:
+        decoders, prefillers = self._fleet.ready("decode"), self._fleet.ready("prefill")
+        if not decoders:
+            decoders, prefillers = prefillers, []
+        if not decoders:
+            return None
+        market = PrefixMarket(self._fleet, flight, now)
+        seats = [self._seat(worker, flight) for worker in decoders]
+        seats = [seat for seat in seats if seat.fits] or seats
+        options = [] if prefillers and self._always_remote else [_local(s, flight, market) for s in seats]
+        if prefillers:
+            prefill = min((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
+            options += [_remote(prefill, seat, flight, market) for seat in seats]
+
+        time_left_s = flight.due_s() - now
+        route = min([o for o in options if o.route.ttft_s <= time_left_s] or options, key=_cost).route
+        return route._replace(idle_ttft_s=min(option.route.idle_ttft_s for option in options))
+
+    def new_home(self, flight: Flight, now: float) -> Route | None:
+        home = flight.running.worker if flight.running else None
+        market = PrefixMarket(self._fleet, flight, now)
+        options = []
+        for seat in (self._seat(w, flight) for w in self._fleet.ready("decode") if w is not home):
+            supply = market.borrowed(seat.worker)
+            options.append(_Option(seat.cost_s + _LINK_WEIGHT * supply.link_s, Route(supply, fits=seat.fits)))
+        return (
+            min(options, key=lambda option: (not option.route.fits, option.cost_s)).route if options else None
+        )
+
+    def is_overloaded(self, worker: Worker) -> bool:
+        load = worker.load
+        step_s = worker.costs.decode_s(load.streams, load.context)
+        return load.streams > 1 and step_s > load.tpot_s * max(1, self._ceiling) * 1.05
+
+    def note_finished(self, flight: Flight, now: float, *, crowded: bool) -> None:
+        if flight.generated > 1 and flight.tpot_s < math.inf:
+            missed = now > flight.due_s() - flight.tpot_s
+            if crowded:
+                lowest, highest = _CEILING_RANGE
+                change = _CEILING_STEP * (_TOLERATED_MISSES - missed)
+                self._ceiling = max(lowest, min(highest, self._ceiling + change))
+
+    def _seat(self, worker: Worker, flight: Flight) -> _Seat:
+        load, length = worker.load, len(flight.tokens)
+        before_s = worker.costs.decode_s(load.streams, load.context)
+        step_s = worker.costs.decode_s(load.streams + 1, load.context + length)
+        tpot_s = min(load.tpot_s, flight.tpot_s)
+        fullness = max(
+            (worker.sequences + 1) / worker.limits.max_sequences,
+            (load.pages_in_use + length / flight.page_size) / worker.hello.info.pages,
+        )
+        if flight.job.targets.batch:
+            fits = fullness <= _BATCH_SHARE or not worker.sequences
+            return _Seat(worker, step_s, tpot_s, fits, fullness * _REPLY_TOKENS * step_s)
+        fits = not load.streams or (step_s <= tpot_s * self._ceiling and fullness <= 1)
+        cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
+        return _Seat(worker, step_s, tpot_s, fits, cost_s)
+
+
+def _cost(option: _Option) -> float:
+    return option.cost_s
+
+
+def _work_s(supply: Supply, flight: Flight) -> float:
+    worker = supply.worker
+    return worker.costs.prefill_s(
+        supply.tokens, len(flight.tokens) - supply.tokens, worker.limits.max_step_tokens
+    )
+
+
+def _pull_or_recompute(worker: Worker, flight: Flight, market: PrefixMarket) -> tuple[Supply, float]:
+    own, borrowed = market.own(worker), market.borrowed(worker)
+    work_s = _work_s(borrowed, flight)
+    if borrowed.lender and (recompute_s := _work_s(own, flight)) < work_s + borrowed.link_s:
+        return own, recompute_s
+    return borrowed, work_s
+
+
+def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
+    """The decode worker computes the prompt, in the time that its streams can spare."""
+    worker, load = seat.worker, seat.worker.load
+    supply, work_s = _pull_or_recompute(worker, flight, market)
+    work_s += worker.costs.chunk_overhead_s(load.streams)
+    queue_s = load.urgent_s + work_s
+    if load.streams and queue_s > load.slack_s:
+        queue_s += (queue_s - load.slack_s) * (1 / max(0.02, 1 - seat.step_s / seat.tpot_s) - 1)
+    ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
+    # Streams that come while the prompt is computed are held up too, hence the half.
+    cost_s = (
+        seat.cost_s + _TTFT_WEIGHT * ttft_s + _LINK_WEIGHT * supply.link_s + (load.streams + 0.5) * work_s
+    )
+    total_s = work_s + _REPLY_TOKENS * seat.step_s / (load.streams + 1)
+    return _Option(cost_s, Route(supply, None, seat.fits, ttft_s, supply.link_s + work_s, total_s))
+
+
+def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
+    supply, work_s = _pull_or_recompute(worker, flight, market)
+    load, step_tokens = worker.load, worker.limits.max_step_tokens
+    own_s = work_s + worker.costs.chunk_overhead_s(0)
+    running_step_s = min(load.prefill_s, worker.costs.prefill_s(0, step_tokens, step_tokens))
+    # A prompt that is late anyway queues behind the others that are.
+    ahead_s = load.prefill_s if work_s > flight.job.targets.ttft_s else load.urgent_s
+    ttft_s = max(supply.time_s, ahead_s) + running_step_s + own_s
+    # Of two that overlap, the shorter is what either waits for the other.
+    cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
+    cost_s += _TTFT_WEIGHT * work_s
+    return _Option(cost_s, Route(supply, None, True, ttft_s, supply.link_s + own_s, work_s))
+
+
+def _remote(prefill: _Option, seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
+    """A prefill worker computes the prompt, and hands it to the seat's worker."""
+    route, worker = prefill.route, seat.worker
+    history = history_for(worker, route.work_s, market)
+    missing = len(flight.tokens) - history.tokens
+    link = worker.link_from(route.prefill.worker)
+    # All but the last chunk moves while the prompt is computed, unless the link is the slower.
+    last_chunk = min(missing, route.prefill.worker.limits.max_step_tokens)
+    hand_off_s = max(link.pull_s(last_chunk), link.pull_s(missing) - route.work_s)
+    link_s = history.link_s + link.pull_s(missing)
+    cost_s = prefill.cost_s + seat.cost_s + _TTFT_WEIGHT * history.time_s + hand_off_s + _LINK_WEIGHT * link_s
+    total_s = route.work_s + _REPLY_TOKENS * seat.step_s / (worker.load.streams + 1)
+    ttft_s = history.time_s + route.ttft_s
+    return _Option(cost_s, Route(route.prefill, history, seat.fits, ttft_s, route.idle_ttft_s, total_s))
+
+
+def history_for(
+    worker: Worker, prefill_s: float, market: PrefixMarket, lender: Worker | None = None
+) -> Supply:
+    """What the decode worker fetches before the prefill starts: all it can, unless the prefill would hide it.
+
+    A pull that outlasts the prefill would pause the stream after its first token.
+    """
+    borrowed = market.borrowed(worker, lender)
+    computing = (
+        borrowed.lender and market.matches[borrowed.lender].held < market.matches[borrowed.lender].expected
+    )
+    return market.own(worker) if computing or borrowed.link_s < prefill_s / 2 else borrowed

@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 
 from ekiden.core.errors import EkidenError
 from ekiden.core.request import Tokens, token_array
+from ekiden.cost.shape import read_shape
 from ekiden.models.source import fetch
-from ekiden.models.spec import read_spec
+from ekiden.models.spec import read_stop_tokens
 from router.text.control import ControlTokens
 from router.text.detokenizer import Detokenizer
 
@@ -61,7 +62,6 @@ class ModelText:
         from transformers import AutoTokenizer, TokenizersBackend
 
         model_folder = fetch(model, weights=False)
-        spec = read_spec(model_folder)
         folder = fetch(tokenizer, weights=False) if tokenizer else model_folder
         name = tokenizer or model
         if not (folder / "tokenizer.json").is_file():
@@ -72,7 +72,7 @@ class ModelText:
             raise EkidenError(f"The tokenizer of {name} cannot be loaded: {error}") from error
         if not isinstance(loaded, TokenizersBackend):
             raise EkidenError(f"The tokenizer of {name}, {type(loaded).__name__}, is not supported.")
-        return cls(loaded, spec.vocab_size, spec.stop_tokens)
+        return cls(loaded, read_shape(model_folder).vocab_size, read_stop_tokens(model_folder))
 
     def chat_prompt(self, messages: Sequence[Message], max_context: int) -> Tokens:
         if self._templates.chat_template is None:

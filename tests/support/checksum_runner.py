@@ -11,9 +11,12 @@ import numpy as np
 from ekiden.core.layout import CacheLayout
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.step import Limits, StepResult
+from ekiden.cost.model import Costs, Link, Links, StepCosts
 
 VOCAB_SIZE = 200
 POISON = VOCAB_SIZE - 1  # a prompt that starts with it has logits that are not finite
+_LINK = Link(0, 0)  # so that pulling always beats recomputing, however quick the steps prove
+COSTS = Costs(StepCosts(0.01, 0, 1e-3, 1e-3, 1e-6, 1e-7, 1), Links(_LINK, _LINK, _LINK))
 
 
 def next_token(context, seed):
@@ -43,9 +46,9 @@ class ChecksumRunner:
         self.computed_tokens = 0
         self._shapes = list(shapes)
         self._page_size = info.identity.layout.page_size
-        self._pool = np.full(info.identity.layout.frame_shape(info.pages), -7, np.int32)
-        self._keys = self._pool[:, 0, 0, 0, :, 0]
-        self._values = self._pool[:, 0, 0, 1, :, 0]
+        self.pool = np.full(info.identity.layout.frame_shape(info.pages), -7, np.int32)
+        self._keys = self.pool[:, 0, 0, 0, :, 0]
+        self._values = self.pool[:, 0, 0, 1, :, 0]
         self._last = {}
 
     def submit(self, plan):
@@ -60,11 +63,11 @@ class ChecksumRunner:
 
     def read_pages(self, pages):
         assert len(pages) in self.info.identity.layout.frame_sizes
-        return self._pool[list(pages)]
+        return self.pool[list(pages)]
 
     def write_pages(self, pages, frame):
         assert len(pages) in self.info.identity.layout.frame_sizes
-        self._pool[list(pages)] = np.asarray(frame)
+        self.pool[list(pages)] = np.asarray(frame)
         return lambda: None
 
     def _run(self, span, steps):

@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 from prometheus_client import CollectorRegistry
 
 from decode_worker.role import DecodeRole
+from ekiden.config.schema import Config
 from ekiden.core.messages import Load
 from ekiden.core.request import Sampling, token_array
-from ekiden.scheduler.scheduler import Scheduler
-from ekiden.worker.server import WorkerServer
+from ekiden.worker.server import Equipment, WorkerServer
 from kvtransfer.grpc_transport import GrpcTransport
 from prefill_worker.role import PrefillRole
 from router.cluster import Cluster
 from router.generation import Job
-from tests.support.checksum_runner import VOCAB_SIZE, ChecksumRunner, checksum_info
+from tests.support.checksum_runner import COSTS, VOCAB_SIZE, ChecksumRunner, checksum_info
 
 ROLES = {"prefill": PrefillRole(), "decode": DecodeRole()}
 
@@ -33,19 +33,18 @@ async def eventually(condition, timeout_s=20):
 class LocalCluster:
     def __init__(self, vocab_size, timeout_s):
         self.registry = CollectorRegistry()
-        self.router = Cluster(vocab_size, 1000, self.registry)
+        self.router = Cluster(Config(remote_prefill="always"), vocab_size, self.registry)
         self.schedulers, self.addresses, self.tasks = {}, {}, {}
         self._timeout_s = timeout_s
         self.tasks["router"] = asyncio.create_task(self.router.run(self._discover))
 
     async def add(self, name, runner, transport=None):
         """The name starts with the role, as in "decode-0". Call `connected` after the last."""
-        server = WorkerServer(name, "127.0.0.1", 0)
-        self.schedulers[name] = Scheduler(runner.info, ROLES[name.partition("-")[0]], self._timeout_s)
-        run = server.run(self.schedulers[name], runner, transport or GrpcTransport())
-        self.tasks[name] = asyncio.create_task(run)
+        server = WorkerServer(name, name, "127.0.0.1", 0)
+        equipment = Equipment(runner, transport or GrpcTransport(), [ROLES[name.partition("-")[0]]], COSTS)
+        self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s))
         await server.started.wait()
-        self.addresses[name] = server.address
+        self.addresses[name], self.schedulers[name] = server.address, server.scheduler
 
     async def connected(self):
         await eventually(lambda: len(self.router.describe_workers()) == len(self.addresses))
@@ -81,7 +80,7 @@ class LocalCluster:
             generation.close()
 
     async def idle(self):
-        await eventually(lambda: all(scheduler.load() == Load() for scheduler in self.schedulers.values()))
+        await eventually(lambda: all(scheduler.load(0) == Load() for scheduler in self.schedulers.values()))
 
     def pulled_bytes(self, transport):
         return self.registry.get_sample_value("ekiden_kv_transfer_bytes_total", {"transport": transport}) or 0

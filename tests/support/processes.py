@@ -22,6 +22,10 @@ FEW_SHAPES = {
 }  # for a pool: quick to compile, and prompts are chunked
 
 
+# A tiny model recomputes a page sooner than it can be pulled, and the router would choose that.
+_FREE_LINKS = {"pull_latency_s": 0} | {f"{link}_bytes_per_s": 10**15 for link in ("grpc", "dcn", "ici")}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -41,7 +45,12 @@ class Deployment:
 
     def __init__(self, folder, **config):
         self.folder = Path(folder)
-        self.config = {"port": free_port(), "hardware": "cpu", "served_name": "test"} | config
+        self.config = {
+            "port": free_port(),
+            "hardware": "cpu",
+            "served_name": "test",
+            "profile": _FREE_LINKS,
+        } | config
         self.path = self.folder / "ekiden.yaml"
         self.path.write_text(yaml.safe_dump(self.config))
         self.url = f"http://127.0.0.1:{self.config['port']}"

@@ -12,6 +12,7 @@ import openai
 import uvicorn
 from prometheus_client import CollectorRegistry
 
+from ekiden.config.schema import Config
 from router.api.app import create_app
 from router.generation import JobError, Progress
 from tests.support.text import encode, smollm2_text
@@ -116,9 +117,9 @@ class Api:
 
 
 @contextmanager
-def serve(api_keys):
+def serve(api_keys, **config):
     backend, registry = ScriptedBackend(), CollectorRegistry()
-    app = create_app(backend, smollm2_text(), model_name=MODEL, api_keys=api_keys, registry=registry)
+    app = create_app(backend, smollm2_text(), Config(model=MODEL, api_keys=api_keys, **config), registry)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         api = Api(listener.getsockname(), backend, registry)

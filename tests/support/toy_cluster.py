@@ -14,36 +14,35 @@ from decode_worker.role import DecodeRole
 from ekiden.core.errors import TransferError
 from ekiden.core.messages import Hello
 from ekiden.core.request import Sampling, token_array
+from ekiden.cost.model import Link, Links
 from ekiden.scheduler.pulls import HOST_TIER, StartPull
+from ekiden.scheduler.role import roles_for, shapes_for
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.worker.switchboard import Switchboard
 from prefill_worker.role import PrefillRole
-from router.generation import Job, JobError
+from router.generation import Job, JobError, Targets
+from router.policy.admission import Admission
 from router.policy.dispatcher import Dispatcher, Send
 from router.policy.fleet import Fleet
-from tests.support.checksum_runner import VOCAB_SIZE, ChecksumRunner, checksum_info
+from router.policy.placement import SloPolicy
+from tests.support.checksum_runner import COSTS, VOCAB_SIZE, ChecksumRunner, checksum_info
 
 TIMEOUT_S = 30
-
-
-class SeveralSteps(DecodeRole):
-    def fill(self, runnable, limits, now):
-        fill = super().fill(runnable, limits, now)
-        return fill._replace(steps=3) if all(sequence.gap == 1 for sequence in runnable) else fill
+TOY_COSTS = COSTS._replace(links=Links(*[Link(1e-4, 1e-5)] * 3))
 
 
 class ToyWorker:
-    def __init__(self, cluster, name, role, info):
+    def __init__(self, cluster, name, roles, info):
         self.cluster, self.name = cluster, name
-        self.runner = ChecksumRunner(info, role.shapes(info.limits))
-        self.scheduler = Scheduler(info, role, TIMEOUT_S)
+        self.runner = ChecksumRunner(info, shapes_for(roles, info.limits))
+        self.scheduler = Scheduler(info, roles, COSTS.step, TIMEOUT_S)
         self.switchboard = Switchboard(self.scheduler)
         self.commands, self.reports, self.results, self.backups = deque(), deque(), deque(), deque()
         self.line = self.switchboard.connect(self.reports.append)
         self.host = np.full(info.identity.layout.frame_shape(info.host_pages), -9, np.int32)
         self.pulls = {}  # id: generator
         self.pulled_pages = Counter()
-        self.view = cluster.fleet.add(name, Hello(name, name, role.name, 0, info))
+        self.view = cluster.fleet.add(name, Hello(name, name, name, roles[0].name, 0, info, TOY_COSTS))
         self.advance()
 
     def events(self):
@@ -57,7 +56,7 @@ class ToyWorker:
         self.switchboard.receive(self.line, [self.commands.popleft()], self.cluster.now)
 
     def send_report(self):
-        self.cluster.dispatcher.on_report(self.view, self.reports.popleft())
+        self.cluster.dispatcher.on_report(self.view, self.reports.popleft(), self.cluster.now)
 
     def finish_step(self):
         self.scheduler.apply(self.results.popleft()(), self.cluster.now)
@@ -81,14 +80,14 @@ class ToyWorker:
         scheduler, now = self.scheduler, self.cluster.now
         scheduler.tick(now)
         for backup in scheduler.cache.spill.take_backups():
-            self.backups.append((backup, self.runner.read_pages(backup.device_pages)))
-        while len(self.results) < 2 and (plan := scheduler.plan(now)):
+            self.backups.append((backup, self.runner.pool[backup.device_pages]))
+        while len(self.results) < 2 and (plan := scheduler.plan(now, self.cluster.steps)):
             self.results.append(self.runner.submit(plan))
         for order in scheduler.pulls.take_orders():
             # A stopped pull is left running, as if its frames were already on the wire.
             if isinstance(order, StartPull):
                 self.pulls[order.id] = self._pull(order)
-        self.switchboard.report(0, {})
+        self.switchboard.report(now, 0, {})
 
     def _pull(self, pull):
         cluster, local = self.cluster, pull.source.worker == HOST_TIER
@@ -103,7 +102,9 @@ class ToyWorker:
                 if offer.pages > first:
                     size = self.scheduler.cache.layout.next_frame(min(2, offer.pages - first))
                     places = leases.locate(lease_id, first, size, cluster.now)
-                    frame = [peer.runner.read_pages([page])[0] if on else peer.host[page] for on, page in places]
+                    frame = [
+                        peer.runner.read_pages([page])[0] if on else peer.host[page] for on, page in places
+                    ]
                     frame = np.stack(frame)
                     yield
                     self.runner.write_pages(self.scheduler.pulls.land(pull.id, size, cluster.now), frame)
@@ -122,8 +123,8 @@ class ToyWorker:
         for sequence in scheduler._roster.admitted.values():
             holds[cache.device].update(sequence.table.pages)
         for lease in scheduler.leases._leases.values():
-            for pool, page in lease.held:
-                holds[pool][page] += 1
+            for pool, pages in lease.runs:
+                holds[pool].update(pages)
         for backup, _ in self.backups:
             holds[cache.host].update(backup.host_pages)
         for pool, held in holds.items():
@@ -132,34 +133,46 @@ class ToyWorker:
 
 
 class ToyCluster:
-    def __init__(self, rng, prefill=1, decode=1, decode_role=DecodeRole, max_queue=1000, **info):
+    def __init__(self, rng, prefill=1, decode=1, steps=1, max_queue=1000, remote=True, **info):
         self.rng, self.now = rng, 0.0
         self.fleet = Fleet(VOCAB_SIZE)
-        self.dispatcher = Dispatcher(self.fleet, "router", max_queue)
+        self.steps = steps
+        policy = SloPolicy(self.fleet, always_remote=remote)
+        self.dispatcher = Dispatcher(
+            self.fleet, policy, Admission(self.fleet, policy, max_queue, {}), "router"
+        )
         self.workers = {}
         self.news = defaultdict(list)
         self._info = info
-        self._roles = {"prefill": PrefillRole, "decode": decode_role}
+        self._roles = {"prefill": PrefillRole(), "decode": DecodeRole()}
         self._numbers = defaultdict(count)
         for role in ["prefill"] * prefill + ["decode"] * decode:
             self.add(role)
 
     def add(self, role, **info):
         name = f"{role}-{next(self._numbers[role])}"
-        self.workers[name] = ToyWorker(self, name, self._roles[role](), checksum_info(**self._info | info))
+        roles = roles_for(role, self._roles, changes=True)
+        self.workers[name] = ToyWorker(self, name, roles, checksum_info(**self._info | info))
         return self.workers[name]
 
     def kill(self, name):
         worker = self.workers.pop(name)
         for pull in worker.pulls.values():
             pull.close()
-        self.dispatcher.on_worker_lost(worker.view)
+        self.dispatcher.on_worker_lost(worker.view, self.now)
         self.settle()
 
-    def submit(self, prompt, max_tokens, seed=0, stop_tokens=(), tenant=""):
+    def submit(self, prompt, max_tokens, seed=0, stop_tokens=(), tenant="", targets=None):
         key = next(self._numbers["job"])
-        job = Job(token_array(prompt), max_tokens, Sampling(seed=seed), frozenset(stop_tokens), tenant)
-        self.dispatcher.submit(key, job)
+        job = Job(
+            token_array(prompt),
+            max_tokens,
+            Sampling(seed=seed),
+            frozenset(stop_tokens),
+            tenant,
+            targets or Targets(),
+        )
+        self.dispatcher.submit(key, job, self.now)
         self.settle()
         return key
 
@@ -175,6 +188,7 @@ class ToyCluster:
     def step(self):
         events = [event for worker in self.workers.values() for event in worker.events()]
         if events:
+            self.now += 1e-4
             self.rng.choice(events)()
             self.settle()
         return bool(events)
@@ -186,6 +200,7 @@ class ToyCluster:
         raise AssertionError("the cluster does not come to rest")
 
     def settle(self):
+        self.dispatcher.tick(self.now)
         for effect in self.dispatcher.take_effects():
             if isinstance(effect, Send):
                 self.workers[effect.worker.address].commands.append(effect.command)
@@ -197,17 +212,15 @@ class ToyCluster:
 
     def check_at_rest(self):
         """Nothing is held anywhere, and the router's index is exactly the workers' caches."""
-        assert not self.dispatcher._legs
+        assert not self.dispatcher._legs.by_id
+        assert not self.dispatcher._admission._unanswered
         assert not self.dispatcher._flights
-        cached = {"device": set(), "host": set()}
-        for name, worker in self.workers.items():
+        for worker in self.workers.values():
             cache = worker.scheduler.cache
-            assert worker.view.load == worker.scheduler.load() == type(worker.view.load)()
+            assert worker.view.load == worker.scheduler.load(0) == type(worker.view.load)()
             assert worker.view.sequences == cache.host.in_use == 0
-            assert not cache._promises
+            assert not cache._promising
             assert not worker.switchboard._owners
-            for page_hash in cache.device.contents().stored:
-                assert self.fleet.index.match([page_hash])[name].on_device == 1
-            for tier, names in cached.items():
-                names.update(getattr(cache, tier).contents().stored)
-        assert len(self.fleet.index) == sum(map(len, cached.values()))
+            index = worker.view.index
+            assert (index._device, index._host) == (set(cache.device._pages), set(cache.host._pages))
+            assert not index.computing

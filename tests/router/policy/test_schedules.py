@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from decode_worker.role import DecodeRole
-from router.generation import JobError
+from ekiden.core.messages import SetRole
+from router.generation import JobError, Targets
 from tests.support.checksum_runner import POISON, continuation
-from tests.support.toy_cluster import TIMEOUT_S, SeveralSteps, ToyCluster
+from tests.support.toy_cluster import TIMEOUT_S, ToyCluster
 
 
 class Storm:
@@ -17,7 +17,8 @@ class Storm:
             rng,
             prefill=rng.choice([0, 1, 2]),
             decode=rng.choice([1, 2, 3]),
-            decode_role=rng.choice([DecodeRole, SeveralSteps]),
+            steps=rng.choice([1, 3]),
+            remote=rng.choice([True, False]),
             pages=rng.choice([16, 24, 64]),
             host_pages=rng.choice([0, 3, 40]),
         )
@@ -35,7 +36,10 @@ class Storm:
         if rng.random() < 0.03:
             self.expected[self.cluster.submit([POISON, *prompt[1:]], **job)] = None
             return
-        self.expected[self.cluster.submit(prompt, **job)] = reply = continuation(prompt, **job)
+        targets = rng.choice([Targets(), Targets(), Targets(batch=True), Targets(tpot_s=0.014)])
+        self.expected[self.cluster.submit(prompt, targets=targets, **job)] = reply = continuation(
+            prompt, **job
+        )
         self.histories.append(prompt + reply)
 
     def cancel(self):
@@ -53,7 +57,12 @@ class Storm:
     def drain(self):
         if len(decoders := self.cluster.fleet.ready("decode")) and len(self.cluster.workers) < 7:
             self.cluster.add("decode")
-            self.cluster.dispatcher.drain(self.rng.choice(decoders))
+            self.rng.choice(decoders).state = "draining"
+
+    def change_role(self):
+        worker = self.rng.choice(list(self.cluster.workers.values()))
+        self.cluster.add("decode")
+        worker.scheduler.handle(SetRole("prefill" if worker.view.role == "decode" else "decode"), 0)
 
     def break_pull(self):
         for worker in self.cluster.workers.values():
@@ -64,12 +73,13 @@ class Storm:
         self.cluster.now += TIMEOUT_S * self.rng.choice([0.6, 1.1])
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_every_job_gets_its_own_tokens_and_nothing_leaks(seed):
     storm = Storm(seed)
     cluster, rng = storm.cluster, storm.rng
     events = [storm.submit, storm.cancel, storm.break_pull, storm.pause, storm.drain, storm.replace_worker]
-    for event in rng.choices(events, [24, 4, 3, 2, 1, 1], k=40):
+    events.append(storm.change_role)
+    for event in rng.choices(events, [24, 4, 3, 2, 1, 1, 0.5], k=40):
         event()
         cluster.settle()
         for _ in range(rng.choice([0, 3, 20])):

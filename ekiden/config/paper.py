@@ -1,0 +1,79 @@
+"""A worker on paper: what a config's worker would hold and cost, from config.json and a profile alone."""
+
+from dataclasses import dataclass, replace
+
+from ekiden.config.schema import Config
+from ekiden.config.sizes import engine_sizes
+from ekiden.core.errors import EkidenError
+from ekiden.core.runner import ModelIdentity, RunnerInfo
+from ekiden.core.settings import RoleName
+from ekiden.cost.estimate import Installation, bytes_of
+from ekiden.cost.hardware import PROFILES, Profile
+from ekiden.cost.model import Costs
+from ekiden.cost.shape import read_shape
+from ekiden.models.source import fetch
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class PaperWorker:
+    info: RunnerInfo
+    costs: Costs
+    chips: float
+
+
+def profile_of(config: Config) -> Profile:
+    overrides = config.profile.model_dump(exclude={"step"}, exclude_none=True)
+    return replace(PROFILES["cpu" if config.hardware == "auto" else config.hardware], **overrides)
+
+
+def estimate_costs(config: Config, role: RoleName) -> Costs:
+    """Where a real worker's cost model starts. `config.hardware` must be resolved."""
+    return _costs(config, _install(config.model_copy(update={"max_context": None}), role)[0])
+
+
+def paper_worker(config: Config, role: RoleName) -> PaperWorker:
+    """For the timed runner, the simulator and the planner."""
+    installation, info = _install(config, role)
+    pool, limits = config.pool(role), info.limits
+    free_bytes = installation.free_bytes(limits.max_sequences)
+    pages = installation.pages_in(free_bytes, installation.kv_copies)
+    if pool.kv_cache_gib is not None:
+        pages = min(pages, installation.pages_in(pool.kv_cache_gib * _GIB))
+    max_context = min(limits.max_context, pages * installation.layout.page_size)
+    if max_context < (config.max_context or 2):
+        weights_gib = installation.shape.weights * installation.weight_bytes / _GIB
+        memory_gib = installation.chips * installation.profile.memory_bytes / _GIB
+        raise EkidenError(
+            f"{config.model} does not fit a {role} worker of {pool.tensor_parallel} devices: its weights take "
+            f"{weights_gib:.0f} of {memory_gib:.0f} GiB, which leaves a KV cache of {max_context} tokens."
+        )
+    host_bytes = installation.chips * installation.profile.host_memory_bytes / 2
+    host_pages = installation.pages_in(
+        host_bytes if pool.host_cache_gib is None else pool.host_cache_gib * _GIB
+    )
+    info = replace(
+        info,
+        limits=replace(limits, max_context=max_context),
+        pages=pages,
+        host_pages=host_pages,
+        page_share=installation.kv_copies / installation.devices,
+    )
+    return PaperWorker(info, _costs(config, installation), installation.chips)
+
+
+def _install(config: Config, role: RoleName) -> tuple[Installation, RunnerInfo]:
+    shape, settings = read_shape(fetch(config.model, weights=False)), config.engine_settings(role, 1)
+    platform = "cpu" if config.hardware == "auto" else config.hardware.partition("-")[0]
+    layout, limits = engine_sizes(settings, shape, platform)
+    weight_bytes = 1 if shape.quantized or config.quantization != "auto" else bytes_of(layout.dtype)
+    if config.kv_dtype == "fp8":
+        layout = replace(layout, dtype="float8_e4m3fn")
+    installation = Installation(shape, layout, weight_bytes, profile_of(config), settings.tensor_parallel)
+    return installation, RunnerInfo(ModelIdentity("none (timed)", shape.vocab_size, layout), limits, pages=0)
+
+
+def _costs(config: Config, installation: Installation) -> Costs:
+    step = installation.step_costs()._replace(**config.profile.step.model_dump(exclude_none=True))
+    return Costs(step, installation.links(config.kv_transfer))

@@ -1,0 +1,84 @@
+"""From a model's shape and a hardware profile to prices and a memory budget, with nothing measured."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ekiden.core.layout import CacheLayout
+from ekiden.cost.hardware import Profile
+from ekiden.cost.model import Link, Links, StepCosts
+from ekiden.cost.shape import ModelShape
+
+_USABLE_MEMORY = 0.9  # the rest is for a step's temporaries and for transfers
+_TOKENS_PER_SNAPSHOT = 16_384  # how much cached context shares one copy of the recurrent state
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    """One model on one worker's chips."""
+
+    shape: ModelShape
+    layout: CacheLayout
+    weight_bytes: int  # of one weight
+    profile: Profile
+    devices: int
+
+    @property
+    def chips(self) -> float:
+        return self.devices / self.profile.devices_per_chip
+
+    @property
+    def token_bytes(self) -> float:
+        return self.layout.page_bytes / self.layout.page_size
+
+    @property
+    def kv_copies(self) -> float:
+        """With more devices than KV heads, several devices hold each head."""
+        return max(1, self.devices / self.shape.kv_heads)
+
+    def step_costs(self) -> StepCosts:
+        shape, profile, chips = self.shape, self.profile, self.chips
+        bytes_per_s = chips * profile.memory_bytes_per_s * profile.memory_efficiency
+        flops = chips * (profile.fp8_flops if self.weight_bytes == 1 else profile.flops)
+        touched = shape.experts_per_token / shape.experts if shape.experts else 0
+        dense_s = 2 * shape.dense_weights / (flops * profile.dense_efficiency)
+        expert_flops = 2 * shape.expert_weights * touched
+        # Two all-reduces a layer, each sending a token's activations twice, over four links.
+        sharded = self.devices > 1
+        exchange_s = sharded * shape.layers * 2 * 2 * shape.hidden * 2 / (4 * profile.ici_bytes_per_s)
+        pair_flops = 4 * shape.attention_layers * shape.heads * shape.head_dim
+        return StepCosts(
+            fixed_s=shape.layers * (profile.layer_s + sharded * 2 * profile.collective_s)
+            + (shape.dense_weights + shape.output_weights) * self.weight_bytes / bytes_per_s,
+            experts_s=shape.expert_weights * self.weight_bytes / bytes_per_s,
+            # A stream's products mostly hide behind the reading of the weights.
+            stream_s=dense_s + 2 * shape.output_weights / flops + shape.state_bytes / bytes_per_s,
+            token_s=dense_s + expert_flops / (flops * profile.expert_efficiency) + exchange_s,
+            context_s=self.token_bytes * self.kv_copies / bytes_per_s,
+            pair_s=pair_flops / (chips * profile.flops * profile.attention_efficiency),
+            expert_miss=1 - touched,
+        )
+
+    def links(self, transport: str) -> Links:
+        profile = self.profile
+
+        def link(bytes_per_s: float) -> Link:
+            fixed_s = profile.pull_latency_s + self.shape.state_bytes / bytes_per_s
+            return Link(fixed_s, self.token_bytes / bytes_per_s)
+
+        network = link(profile.dcn_bytes_per_s if transport == "dcn" else profile.grpc_bytes_per_s)
+        group = link(profile.ici_bytes_per_s) if transport == "ici" else network
+        return Links(link(profile.host_tier_bytes_per_s * self.chips), group, network)
+
+    def free_bytes(self, sequences: int) -> float:
+        """What the weights and the running sequences' recurrent state leave for pages."""
+        taken = self.shape.weights * self.weight_bytes + sequences * self.shape.state_bytes
+        return self.chips * self.profile.memory_bytes * _USABLE_MEMORY - taken
+
+    def pages_in(self, memory_bytes: float, copies: float = 1) -> int:
+        snapshot_bytes = self.shape.state_bytes * self.layout.page_size / _TOKENS_PER_SNAPSHOT
+        return max(0, int(memory_bytes // (self.layout.page_bytes * copies + snapshot_bytes)))
+
+
+def bytes_of(dtype: str) -> int:
+    return int(np.dtype(dtype).itemsize)

@@ -1,0 +1,115 @@
+"""The cost model itself: a few prices, and the quantities that they multiply."""
+
+import math
+from collections.abc import Iterable
+from operator import mul
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    """The size of one step."""
+
+    streams: int = 0  # sequences that advance by one token
+    tokens: int = 0  # of prompts, with the padding up to the compiled shape
+    context: int = 0  # tokens whose KV is read
+    pairs: float = 0  # of a prompt's token and one that it attends to
+
+
+class StepCosts(NamedTuple):
+    fixed_s: float  # launches, collectives, and reading the weights that every token uses
+    experts_s: float  # reading all the experts; a step pays for the share that it touches
+    stream_s: float
+    token_s: float
+    context_s: float
+    pair_s: float
+    expert_miss: float  # the chance that one token does not choose a given expert
+
+    def parts_s(self, work: Work) -> tuple[float, ...]:
+        """A step's time, by the price that it comes from."""
+        streams, tokens, context, pairs = work
+        return (
+            self.fixed_s,
+            self.experts_s * (1 - self.expert_miss ** (streams + tokens)),
+            self.stream_s * streams,
+            self.token_s * tokens,
+            self.context_s * context,
+            self.pair_s * pairs,
+        )
+
+    def step_s(self, work: Work) -> float:
+        return sum(self.parts_s(work))
+
+    def decode_s(self, streams: int, context: int) -> float:
+        return sum(self.parts_s(Work(streams, 0, context)))
+
+    def prefill_s(self, start: int, tokens: int, step_tokens: int) -> float:
+        """For the prompt tokens from `start`, when full steps of `step_tokens` share their overhead."""
+        token_s = self.token_s + (self.fixed_s + self.experts_s) / step_tokens
+        return tokens * token_s + attention_pairs(start, tokens) * self.pair_s + start * self.context_s
+
+    def chunk_overhead_s(self, streams: int) -> float:
+        """What any prompt chunk adds, however small: to a step of `streams`, or as a step of its own."""
+        return self.experts_s * self.expert_miss**streams + (0 if streams else self.fixed_s)
+
+    def scaled(self, factors: Iterable[float]) -> "StepCosts":
+        """With a factor for each price."""
+        return StepCosts(*map(mul, self[:PRICES], factors), *self[PRICES:])
+
+
+PRICES = 6
+
+
+def attention_pairs(start: int, tokens: int) -> float:
+    return tokens * (start + tokens / 2)
+
+
+class Link(NamedTuple):
+    fixed_s: float  # the round trips, and a sequence's recurrent state if the model has any
+    token_s: float
+
+    def pull_s(self, tokens: int) -> float:
+        return self.fixed_s + tokens * self.token_s if tokens > 0 else 0.0
+
+
+class Links(NamedTuple):
+    host: Link  # from a worker's own host tier
+    group: Link  # from a worker that shares its runtime
+    network: Link
+
+
+class Costs(NamedTuple):
+    step: StepCosts
+    links: Links
+
+    def scaled(self, factor: float) -> "Costs":
+        links = (Link(link.fixed_s * factor, link.token_s * factor) for link in self.links)
+        return Costs(self.step.scaled([factor] * PRICES), Links(*links))
+
+
+class Learner:
+    """Corrects the prices from measured steps.
+
+    Each price takes the blame for an error in proportion to its share of the step. The correction is
+    a factor, so prices stay positive, and it shrinks with evidence, so one slow step changes little.
+    """
+
+    _SLOWEST_RATE = 0.03
+    _LARGEST_ERROR = 1.0  # as a logarithm
+
+    def __init__(self, prior: StepCosts) -> None:
+        self.costs = prior
+        self._evidence = [0.0] * PRICES
+
+    def observe(self, work: Work, measured_s: float) -> None:
+        parts_s = self.costs.parts_s(work)
+        predicted_s = sum(parts_s)
+        if measured_s <= 0 or predicted_s <= 0:
+            return
+        error = max(-self._LARGEST_ERROR, min(self._LARGEST_ERROR, math.log(measured_s / predicted_s)))
+        prices = list(self.costs)
+        for index, part_s in enumerate(parts_s):
+            if share := part_s / predicted_s:
+                rate = max(self._SLOWEST_RATE, 1 / (1 + self._evidence[index] / 4))
+                prices[index] *= math.exp(rate * share * error)
+                self._evidence[index] += share
+        self.costs = StepCosts(*prices)

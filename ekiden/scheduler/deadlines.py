@@ -1,0 +1,61 @@
+"""In what order prompts go, and how much of a step they may take from streams."""
+
+import math
+from collections.abc import Iterable
+
+from ekiden.scheduler.draft import Draft
+from ekiden.scheduler.sequence import Sequence
+
+# A prompt may wait until it has taken this many times its own work. So short ones pass long ones, but not for ever.
+STRETCH = 3
+# TPOT is a mean, so a stream may fall behind if it catches up before it ends. Few replies are shorter than this.
+CATCH_UP_TOKENS = 64
+
+
+def order_prompts(prompts: list[Sequence], draft: Draft) -> list[Sequence]:
+    """Smallest first while every deadline is safe, and otherwise by deadline. Batch prompts come last."""
+    if len(prompts) == 1 and prompts[0].overdue_s is not None:
+        return prompts
+    work_s = {sequence: draft.remaining_s(sequence) for sequence in prompts}
+    batch = [sequence for sequence in prompts if sequence.batch]
+    others = [sequence for sequence in prompts if not sequence.batch]
+    for sequence in others:
+        if sequence.overdue_s is None and sequence.due_s == math.inf:
+            sequence.overdue_s = sequence.arrived_s + STRETCH * work_s[sequence]
+    spare_s = _give_up_on_the_largest(others, work_s, draft.starts_s)
+
+    def soon_s(sequence: Sequence) -> float:
+        return min(deadline_s(sequence), sequence.arrived_s + STRETCH * work_s[sequence])
+
+    full_step_s = draft.costs.prefill_s(0, draft.step_tokens, draft.step_tokens)
+    return sorted(others, key=soon_s if spare_s > 2 * full_step_s else deadline_s) + batch
+
+
+def deadline_s(prompt: Sequence) -> float:
+    return prompt.due_s if prompt.overdue_s is None else prompt.overdue_s
+
+
+def slack_s(streams: Iterable[Sequence], step_s: float, now: float) -> float:
+    """How long every stream can be held up and still meet its target. Those that cannot do not count."""
+    slacks_s = (s.due_s - now - step_s + CATCH_UP_TOKENS * (s.tpot_s - step_s) for s in streams)
+    return min((max(0.0, slack) for slack in slacks_s if slack > -CATCH_UP_TOKENS * step_s), default=math.inf)
+
+
+def _give_up_on_the_largest(prompts: list[Sequence], work_s: dict[Sequence, float], now: float) -> float:
+    """Moore and Hodgson's rule, which misses the fewest deadlines. Returns the least time to spare.
+
+    A prompt is given up on once: its new deadline stands, whatever that costs the others.
+    """
+    in_time: list[Sequence] = []
+    clock_s, spare_s = now, math.inf
+    for sequence in sorted(prompts, key=deadline_s):
+        clock_s += work_s[sequence]
+        if sequence.overdue_s is None:
+            in_time.append(sequence)
+            if clock_s > sequence.due_s:
+                largest = max(in_time, key=work_s.__getitem__)
+                largest.overdue_s = max(largest.due_s, now + work_s[largest]) + work_s[largest]
+                in_time.remove(largest)
+                clock_s -= work_s[largest]
+            spare_s = min(spare_s, sequence.due_s - clock_s)
+    return spare_s

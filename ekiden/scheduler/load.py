@@ -1,0 +1,41 @@
+"""A worker's load, summed up for routers."""
+
+import math
+
+from ekiden.core.messages import Load
+from ekiden.cost.model import StepCosts
+from ekiden.scheduler.deadlines import slack_s
+from ekiden.scheduler.sequence import Sequence
+
+
+def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tokens: int, now: float) -> Load:
+    streams, decoding = [], []
+    context = prefill_tokens = 0
+    prefill_s = urgent_s = 0.0
+    for sequence in sequences:
+        if sequence.batch:
+            continue
+        if not sequence.parks:
+            streams.append(sequence)
+            context += sequence.length
+        if sequence.length - sequence.computed <= 1:
+            if sequence.streaming and not sequence.held:
+                decoding.append(sequence)
+        elif not sequence.held:
+            start = max(sequence.computed, sequence.expected_tokens)
+            work_s = costs.prefill_s(start, sequence.length - start, step_tokens)
+            prefill_tokens += sequence.length - start
+            prefill_s += work_s
+            # One that was given up on lets others pass until it has only the time that it needs.
+            can_wait = sequence.overdue_s is not None and sequence.overdue_s - now > 1.5 * work_s
+            urgent_s += 0 if can_wait else work_s
+    return Load(
+        *load[:4],
+        streams=len(streams),
+        context=context,
+        tpot_s=min([sequence.tpot_s for sequence in streams], default=math.inf),
+        slack_s=slack_s(decoding, costs.decode_s(len(streams), context), now),
+        prefill_tokens=prefill_tokens,
+        prefill_s=prefill_s,
+        urgent_s=urgent_s,
+    )

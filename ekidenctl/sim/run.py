@@ -1,0 +1,140 @@
+"""One simulated run: a workload at one load, against one cluster under one policy."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from ekiden.config.schema import Config
+from ekiden.core.errors import EkidenError
+from ekiden.core.request import Sampling
+from ekidenctl.load.recorder import Record, Recorder, Targets, Window
+from ekidenctl.load.replay import Arrival, Call, ReplaySettings
+from ekidenctl.load.report import Report, summarise
+from ekidenctl.load.workload import Workload
+from ekidenctl.sim.baselines import RULES, BaselinePolicy
+from ekidenctl.sim.cluster import SimCluster
+from ekidenctl.sim.worker import STOP_TOKEN
+from router import generation
+from router.generation import Job, JobError, Progress
+from router.policy.fleet import Fleet
+from router.policy.placement import SloPolicy
+from router.policy.route import Policy
+
+OWN_POLICY = "ekiden"
+_WARM_UP_REPLY_TOKENS = 256  # so that histories spread over the decode workers as running traffic would
+_WARM_UP_CALLS_PER_WORKER = 4
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    workload: Workload
+    targets: Targets  # what attainment is measured against; the router knows only the config's
+    window: Window
+    policy: str = OWN_POLICY
+    local_tokens: int = 2048  # for the baselines, unless `remote_prefill` is `always`
+    seed: int = 0
+    scale: float = 1.0
+
+    def make_policy(self, fleet: Fleet) -> Policy:
+        always_remote = self.config.remote_prefill == "always"
+        if self.policy == OWN_POLICY:
+            return SloPolicy(fleet, always_remote=always_remote)
+        if self.policy not in RULES:
+            raise EkidenError(f"There is no policy {self.policy!r}. Use {', '.join([OWN_POLICY, *RULES])}.")
+        return BaselinePolicy(fleet, RULES[self.policy], 0 if always_remote else self.local_tokens)
+
+
+class Run:
+    def __init__(self, scenario: Scenario, load: float) -> None:
+        self.cluster = cluster = SimCluster(scenario.config, scenario.make_policy, scenario.seed)
+        self._scenario, self._load, self._clock = scenario, load, cluster.clock
+        settings = ReplaySettings(
+            load,
+            scenario.window.deadline_s,
+            cluster.vocab_size,
+            cluster.max_context,
+            scenario.seed,
+            scenario.scale,
+        )
+        self._replay = scenario.workload.replay(settings)
+        self.recorder = Recorder(scenario.window)
+        own = scenario.policy == OWN_POLICY
+        self._targets = generation.Targets.of(scenario.config.slo) if own else generation.Targets()
+        self._origin_s = 0.0
+
+    def finish(self, progress: Callable[[float], object] = lambda _: None) -> Report:
+        """`progress` hears the share of the window that has passed."""
+        self._warm_up()
+        self._origin_s = self._clock.now
+        if self._scenario.policy == OWN_POLICY:
+            self.cluster.start_balancing()
+        self._schedule(self._replay.begin())
+        while not self.recorder.done(self._now):
+            self._clock.run_until(self._clock.now + 1)
+            progress(min(1, self._now / self._scenario.window.end_s))
+        chips, left_out = math.ceil(self.cluster.chips), self._replay.left_out
+        return summarise(
+            self.recorder, self._scenario.targets, self._now, load=self._load, chips=chips, left_out=left_out
+        )
+
+    @property
+    def _now(self) -> float:
+        return self._clock.now - self._origin_s
+
+    def _warm_up(self) -> None:
+        calls, running = self._replay.warm_up()[::-1], 0
+
+        def send() -> None:
+            nonlocal running
+            if calls:
+                running += 1
+                self.cluster.submit(self._job(calls.pop(), _WARM_UP_REPLY_TOKENS, generation.Targets()), hear)
+
+        def hear(news: Progress | JobError, _: float) -> None:
+            nonlocal running
+            if isinstance(news, JobError) or news.finish:
+                running -= 1
+                self._clock.at(self._clock.now, send)
+
+        for _ in range(
+            min(self._scenario.config.max_queue, _WARM_UP_CALLS_PER_WORKER * len(self.cluster.workers))
+        ):
+            send()
+        while running:
+            self._clock.run_until(self._clock.now + 1)
+
+    def _schedule(self, arrivals: Iterable[Arrival]) -> None:
+        for at_s, call in arrivals:
+            self._clock.at(self._origin_s + at_s, self._arrive, call)
+
+    def _arrive(self, call: Call) -> None:
+        self._send(call, self.recorder.arrived(call, self._now))
+
+    def _send(self, call: Call, record: Record) -> None:
+        # A retry is a new request to the router, though the client's clock has kept running.
+        self.cluster.submit(
+            self._job(call, call.output_tokens, self._targets), partial(self._hear, call, record)
+        )
+
+    def _job(self, call: Call, output_tokens: int, targets: generation.Targets) -> Job:
+        room = self.cluster.max_context - call.prompt_tokens
+        true_end = Sampling(seed=call.prompt_tokens + min(room, output_tokens))
+        return Job(call.prompt(), room, true_end, frozenset({STOP_TOKEN}), "", targets)
+
+    def _hear(self, call: Call, record: Record, news: Progress | JobError, apart_s: float) -> None:
+        now = self._now
+        if isinstance(news, Progress):
+            self.recorder.tokens(record, now, len(news.tokens), apart_s)
+            if not news.finish:
+                return
+            self.recorder.finished(record, now, news.cached_tokens)
+        elif news.kind != "overloaded":
+            self.recorder.failed(record)
+        else:
+            self.recorder.refused(record)
+            if call.retries:
+                self._clock.at(self._clock.now + news.retry_after_s, self._send, call, record)
+                return
+        self._schedule(self._replay.after(call, now))

@@ -1,0 +1,63 @@
+"""Opens and closes a flight's stays on workers, and keeps the books on each."""
+
+from collections.abc import Callable
+from itertools import count
+
+from ekiden.core.messages import Cancel, Command, Load, Source, Start
+from router.policy.flight import Flight, Leg
+from router.policy.route import Supply
+from router.policy.worker import Worker
+
+
+class Legs:
+    def __init__(self, router_id: str, send: Callable[[Worker, Command], None]) -> None:
+        self.by_id: dict[str, Leg] = {}
+        self._ids = (f"{router_id}-{number}" for number in count())
+        self._send = send
+
+    def on(self, worker: Worker) -> list[Leg]:
+        return [leg for leg in self.by_id.values() if leg.worker is worker]
+
+    def open(self, flight: Flight, supply: Supply, now: float, *, computes: bool, decodes: bool) -> Leg:
+        """Count it against the worker from now, though it may be started later."""
+        worker, lender, length = supply.worker, supply.lender, len(flight.tokens)
+        source = Source(lender.id, lender.address, supply.tokens) if lender else None
+        leg = Leg(next(self._ids), worker, flight, source, supply.tokens, hands_off=not decodes)
+        self.by_id[leg.id] = leg
+        if lender:
+            lender.sending_until_s = max(lender.sending_until_s, now) + supply.link_s
+            worker.receiving_until_s = max(worker.receiving_until_s, now) + supply.link_s
+
+        load = Load(waiting=1, pages_in_use=length // flight.page_size)
+        if computes:
+            worker.index.computing[leg.id] = flight.hashes(length)
+        if computes and not flight.job.targets.batch:
+            tokens = length - supply.tokens
+            work_s = worker.costs.prefill_s(supply.tokens, tokens, worker.limits.max_step_tokens)
+            load = load._replace(prefill_tokens=tokens, prefill_s=work_s, urgent_s=work_s)
+        if decodes and not flight.job.targets.batch:
+            load = load._replace(streams=1, context=length, tpot_s=flight.tpot_s)
+        worker.book(leg.id, load)
+        return leg
+
+    def start(self, leg: Leg, now: float) -> None:
+        flight = leg.flight
+        leg.length = len(flight.tokens)
+        request = flight.request(leg.id, now)
+        self.send(leg, Start(request, leg.source, leg.hands_off, leg is flight.held, leg.expected_tokens))
+
+    def send(self, leg: Leg, command: Command) -> None:
+        leg.worker.note_sent(command)
+        self._send(leg.worker, command)
+
+    def cancel(self, leg: Leg | None) -> None:
+        if leg:
+            self.forget(leg)
+            if leg.length:
+                self.send(leg, Cancel(leg.id))
+
+    def forget(self, leg: Leg) -> None:
+        del self.by_id[leg.id]
+        leg.worker.unbook(leg.id)
+        leg.worker.index.computing.pop(leg.id, None)
+        leg.flight.forget(leg)

@@ -1,0 +1,44 @@
+"""What it takes each worker to get a request's prefix."""
+
+from router.policy.fleet import Fleet
+from router.policy.flight import Flight
+from router.policy.route import Supply
+from router.policy.worker import Worker
+
+
+class PrefixMarket:
+    def __init__(self, fleet: Fleet, flight: Flight, now: float) -> None:
+        self._now = now
+        self._page_size = flight.page_size
+        hashes = flight.hashes(len(flight.tokens) - 1)
+        self.matches = {w: w.index.match(hashes) for w in fleet.workers.values() if w.state != "incompatible"}
+        most = max((match.expected for match in self.matches.values()), default=0)
+        lenders = sorted(
+            (w for w, match in self.matches.items() if match.expected == most), key=self._ready_s
+        )
+        self._best_lender = lenders[0] if lenders else None
+        self._group_lenders = {worker.hello.group: worker for worker in reversed(lenders)}
+
+    def own(self, worker: Worker) -> Supply:
+        """From its own two tiers."""
+        on_device, held, expected = self.matches[worker]
+        hosted = (held - on_device) * self._page_size
+        return Supply(worker, expected * self._page_size, worker.hello.costs.links.host.pull_s(hosted))
+
+    def borrowed(self, worker: Worker, lender: Worker | None = None) -> Supply:
+        """With the rest from `lender`, or else from the worker that has most and can send it soonest."""
+        own = self.own(worker)
+        lender = lender or self._group_lenders.get(worker.hello.group) or self._best_lender
+        tokens = self.matches[lender].expected * self._page_size if lender else 0
+        if lender is None or tokens <= own.tokens:
+            return own
+        link_s = worker.link_from(lender).pull_s(tokens - own.tokens)
+        wait_s = max(self._ready_s(lender), worker.receiving_until_s - self._now, 0)
+        return Supply(worker, tokens, own.time_s + wait_s + link_s, lender, link_s)
+
+    def _ready_s(self, lender: Worker) -> float:
+        match, load = self.matches[lender], lender.load
+        # A read waits for the running step, and pages that are still to be computed for the whole queue.
+        step_s = lender.costs.prefill_s(0, lender.limits.max_step_tokens, lender.limits.max_step_tokens)
+        busy_s = load.prefill_s if match.expected > match.held else min(load.prefill_s, step_s) / 2
+        return max(busy_s, lender.sending_until_s - self._now)

@@ -1,0 +1,68 @@
+"""One worker, as this router knows it."""
+
+from collections import deque
+from typing import Literal
+
+from ekiden.core.messages import Command, Hello, Load, Report, Start
+from ekiden.core.settings import RoleName
+from ekiden.cost.model import Link
+from router.policy.index import PrefixIndex
+
+
+class Worker:
+    def __init__(self, address: str, hello: Hello) -> None:
+        self.address = address
+        self.hello = hello
+        self.id = hello.id
+        self.limits = hello.info.limits
+        self.role: RoleName = hello.role
+        self.state: Literal["ready", "draining", "incompatible"] = "ready"
+        self.problem = ""
+        self.index = PrefixIndex()
+        self.own_costs = hello.costs.step  # as it has measured them
+        self.costs = hello.costs.step  # as the router reckons with them
+        self.reported = Load()
+        self.load = Load()  # as reported, plus what this router has given it since
+        self.compilations = 0
+        self.prefill_busy_s = 0.0
+        self.sending_until_s = 0.0  # when its links are free of the pulls that this router has ordered
+        self.receiving_until_s = 0.0
+        self._commands_sent = 0
+        self._bookings: dict[str, Load] = {}
+        self._unseen: deque[tuple[int, str]] = deque()  # the number of each Start, and its request
+
+    @property
+    def sequences(self) -> int:
+        return self.load.running + self.load.waiting
+
+    def link_from(self, other: "Worker") -> Link:
+        links = self.hello.costs.links
+        return links.group if other.hello.group == self.hello.group else links.network
+
+    def book(self, request_id: str, load: Load) -> None:
+        """Count a request's load until the worker's own reports do."""
+        self._bookings[request_id] = load
+        self.load = self.load.plus(load)
+
+    def unbook(self, request_id: str) -> None:
+        if self._bookings.pop(request_id, None):
+            self._add_up()
+
+    def note_sent(self, command: Command) -> None:
+        self._commands_sent += 1
+        if isinstance(command, Start):
+            self._unseen.append((self._commands_sent, command.request.id))
+
+    def note_report(self, report: Report) -> None:
+        self.reported, self.role, self.own_costs = report.load, report.role, report.costs
+        self.compilations, self.prefill_busy_s = report.compilations, report.prefill_busy_s
+        if report.device or report.host:
+            self.index.update(report.device, report.host)
+        while self._unseen and self._unseen[0][0] <= report.commands_seen:
+            self._bookings.pop(self._unseen.popleft()[1], None)
+        self._add_up()
+
+    def _add_up(self) -> None:
+        self.load = self.reported
+        for booking in self._bookings.values():
+            self.load = self.load.plus(booking)
