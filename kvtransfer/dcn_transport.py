@@ -139,13 +139,13 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
             jax.ShapeDtypeStruct((), jnp.uint32, sharding=sharding),
         ]
         try:
-            pulled: list[jax.Array] = connection.pull(displayed.key, shapes, self._deadline())
-            frame, promised = pulled
+            pulled: list[Any] = connection.pull(displayed.key, shapes, self._deadline())
+            frame: jax.Array = pulled[0]
             async with asyncio.timeout(self._timeout_s):
                 # No program may take the frame sooner: the device would stand still until it came.
-                while not (frame.is_ready() and promised.is_ready()):  # noqa: ASYNC110
+                while not all(array.is_ready() for array in pulled):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
-            intact = await asyncio.to_thread(lambda: int(checksum(frame)) == int(promised))
+            intact = await asyncio.to_thread(lambda: int(checksum(frame)) == int(pulled[1]))
         except (JaxRuntimeError, TimeoutError) as error:
             if connection in self._connections.values():
                 del self._connections[address]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from itertools import cycle
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 import numpy as np
@@ -29,6 +30,7 @@ _CONNECTIONS_PER_PEER = 2
 class GrpcTransport:
     def __init__(self) -> None:
         self._peers: dict[str, GrpcPeer] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
         self._own = own
@@ -56,10 +58,12 @@ class GrpcTransport:
             frame = await self._own.read(request.lease, request.first, request.count)
         data = await asyncio.to_thread(_bytes_of, frame)
         digest = xxh3_64()
-        for start in range(0, len(data), _SLICE_BYTES):
-            piece = data[start : start + _SLICE_BYTES].tobytes()
-            digest.update(piece)
-            await context.write(piece)
+        # Frames that shared a connection would all end together, and leave it idle while they land.
+        async with self._turns.setdefault(context.peer(), asyncio.Lock()):
+            for start in range(0, len(data), _SLICE_BYTES):
+                piece = data[start : start + _SLICE_BYTES].tobytes()
+                digest.update(piece)
+                await context.write(piece)
         await context.write(digest.digest())
 
 

@@ -9,6 +9,7 @@ import jax
 import psutil
 
 from ekiden.core.errors import EkidenError
+from ekiden.multihost.runtime import share
 
 GIB = 1 << 30
 _USABLE_SHARE = 0.95  # the rest is for the programs' code, and for fragmentation
@@ -53,8 +54,14 @@ class Budget:
 
 
 def free_device_bytes(devices: Sequence[jax.Device], engines_on_host: int) -> int:
-    """What the fullest of this process's devices can still hold."""
+    """What the fullest device can still hold. All of a worker's hosts ask, and get the same answer."""
+    hosts = sorted({device.process_index for device in devices})
     local = [device for device in devices if device.process_index == jax.process_index()]
+    own = _free_local_bytes(local, engines_on_host)
+    return own if len(hosts) == 1 else min(map(int, share("free bytes", str(own), hosts)))
+
+
+def _free_local_bytes(local: Sequence[jax.Device], engines_on_host: int) -> int:
     if local[0].platform != "cpu":
         return min(int(s["bytes_limit"] - s["bytes_in_use"]) for s in (d.memory_stats() for d in local))
     unused_share = host_limit_bytes() // engines_on_host - psutil.Process().memory_info().rss

@@ -25,7 +25,8 @@ class _Actor:
             None
         ):  # it reports before the loop closes, which waits for threads that may be stuck
             try:
-                self._ended.set_result(await server)
+                await server
+                self._ended.set_result(None)
             except BaseException as error:
                 self._ended.set_exception(first_error(error))
 
