@@ -99,7 +99,8 @@ class Programs:
         """(pools, page ids) -> frame"""
 
         def read(pools: Pools, ids: jax.Array) -> jax.Array:
-            local = jnp.stack([self.attention.to_frame(pool[ids]) for pool in pools], axis=1)
+            rows = (pool.at[ids].get(mode="promise_in_bounds") for pool in pools)  # the packer checks ids
+            local = jnp.stack([self.attention.to_frame(row) for row in rows], axis=1)
             every = join_shares(local, _FRAME_HEAD_AXIS)
             return lax.slice_in_dim(every, 0, None, self.split.kv_copies, _FRAME_HEAD_AXIS)
 
@@ -111,9 +112,18 @@ class Programs:
         def write(pools: Pools, ids: jax.Array, frame: jax.Array) -> tuple[Pools, jax.Array]:
             heads = self.split.local_kv_heads
             first = lax.axis_index(MESH_AXIS) // self.split.kv_copies * heads
-            frame = lax.dynamic_slice_in_dim(frame, first, heads, _FRAME_HEAD_AXIS)
-            layers = map(self.attention.from_frame, jnp.unstack(frame, axis=1))
-            return tuple(pool.at[ids].set(new) for pool, new in zip(pools, layers, strict=True)), ids[0]
+
+            def write_page(index: jax.Array, pools: Pools) -> Pools:
+                """A page at a time goes straight into the pool. A scatter would copy the frame first."""
+
+                def updated(layer: int, pool: jax.Array) -> jax.Array:
+                    start, size = (index, layer, first, 0, 0, 0), (1, 1, heads, *frame.shape[3:])
+                    page = self.attention.from_frame(lax.dynamic_slice(frame, start, size)[:, 0])
+                    return lax.dynamic_update_slice_in_dim(pool, page, ids[index], 0)
+
+                return tuple(updated(layer, pool) for layer, pool in enumerate(pools))
+
+            return lax.fori_loop(0, pages, write_page, pools), ids[0]
 
         frame = self._array(self.layout.frame_shape(pages), self.layout.dtype)
         return self._lower(write, (self._pools, self._array((pages,)), frame), (_POOL, _WHOLE), "pools")
