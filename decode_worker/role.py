@@ -43,7 +43,7 @@ def _add_prompts(draft: Draft, prompts: list[Sequence], streams: list[Sequence],
     limit_s = min(step_s + slack_s(streams, step_s, now) / (2 if first.batch else 1), longest_s)
     # Slack builds up, so a few efficient chunks serve a prompt sooner than many small ones.
     overhead_s = costs.chunk_overhead_s(draft.work.streams) if streams else 0
-    efficient = int(min(overhead_s / _OVERHEAD_SHARE, longest_s / 4) / costs.token_s)
+    efficient = int(min(overhead_s / _OVERHEAD_SHARE, longest_s / 5) / costs.token_s)
     draft.add_prompts(prompts, limit_s, efficient)
 
     if not draft.work.tokens and now > deadline_s(first):

@@ -9,7 +9,9 @@ _MEMORY_PERIODS = 30
 _REST_PERIODS = 30  # after a change, until its effect shows
 _LEAST_GAIN = 0.05
 _CALM = 0.5  # below this use of both pools, any split serves
-_PREFILL_USE = 0.7  # prompts come in bursts, so a prefill worker is full at this share of its time
+_PREFILL_USE = 0.85  # a prefill worker is full when prompts' tokens take this share of its time
+_LOCAL_COST = 2  # beside streams a prompt costs this many times more, for they need shorter steps to make up
+_MOST_LOCAL = 0.3  # the share of prompt work that comes in pieces small enough for a decode worker
 
 
 class Balancer:
@@ -51,8 +53,15 @@ class Balancer:
     def _use(self, prefill_workers: int, total: int) -> float:
         prefill, decode = self._demand["prefill"], self._demand["decode"]
         if not prefill_workers:
-            return (2 * prefill + decode) / total  # beside streams, a prompt costs about double
-        return max(prefill / prefill_workers, decode / max(1e-9, total - prefill_workers))
+            return (2 * _LOCAL_COST * prefill + decode) / total
+        decode_workers = max(1e-9, total - prefill_workers)
+        return min(
+            max(
+                (1 - local) * prefill / prefill_workers,
+                (decode + _LOCAL_COST * local * prefill) / decode_workers,
+            )
+            for local in (_MOST_LOCAL * quarter / 4 for quarter in range(5))
+        )
 
 
 def _decode_use(worker: Worker) -> float:

@@ -9,6 +9,7 @@ import typer
 from ekiden.console import configure_logging, plain_errors, run_until_signalled
 from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 from ekidenctl.bench.command import bench
+from ekidenctl.sim.command import plan, simulate
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode pools.",
@@ -70,7 +71,8 @@ def router(config: ConfigFile = None, port: Port = None) -> None:
     run_until_signalled(serve_router(load_config(config, port=port), partial(resolve, names)))
 
 
-app.command()(bench)
+for command in (bench, simulate, plan):
+    app.command()(command)
 
 
 def main() -> None:

@@ -30,7 +30,8 @@ class Pace:
 
     due_s: float = math.inf  # until the next token; below zero if that is late
     tpot_s: float = math.inf  # each token after that is due this much later
-    streaming: bool = False  # whether the client has had a token
+    generated: int = 0  # tokens that the client has had
+    short_reply: int = 64  # tokens; few replies end sooner, so a stream may be behind until then
     batch: bool = False  # it runs only on capacity that nothing else wants
 
 

@@ -8,8 +8,8 @@ from ekiden.scheduler.sequence import Sequence
 
 # A prompt may wait until it has taken this many times its own work. So short ones pass long ones, but not for ever.
 STRETCH = 3
-# TPOT is a mean, so a stream may fall behind if it catches up before it ends. Few replies are shorter than this.
-CATCH_UP_TOKENS = 64
+_PATIENCE = 4
+_LATER_CATCH_UP = 0.25
 
 
 def order_prompts(prompts: list[Sequence], draft: Draft) -> list[Sequence]:
@@ -36,9 +36,18 @@ def deadline_s(prompt: Sequence) -> float:
 
 
 def slack_s(streams: Iterable[Sequence], step_s: float, now: float) -> float:
-    """How long every stream can be held up and still meet its target. Those that cannot do not count."""
-    slacks_s = (s.due_s - now - step_s + CATCH_UP_TOKENS * (s.tpot_s - step_s) for s in streams)
-    return min((max(0.0, slack) for slack in slacks_s if slack > -CATCH_UP_TOKENS * step_s), default=math.inf)
+    """How long every stream can be held up and still meet its target.
+
+    TPOT is a mean, so a stream may fall behind if it catches up before it ends. That is by the length
+    of a short reply, and soon after that. A stream that is far behind is past helping.
+    """
+    least_s = math.inf
+    for stream in streams:
+        catch_up = max(stream.short_length - stream.length, _LATER_CATCH_UP * stream.short_reply)
+        slack_s = stream.due_s - now - step_s + catch_up * (stream.tpot_s - step_s)
+        if -stream.short_reply * step_s / 4 < slack_s < least_s:
+            least_s = slack_s
+    return max(0.0, least_s)
 
 
 def _give_up_on_the_largest(prompts: list[Sequence], work_s: dict[Sequence, float], now: float) -> float:
@@ -54,7 +63,7 @@ def _give_up_on_the_largest(prompts: list[Sequence], work_s: dict[Sequence, floa
             in_time.append(sequence)
             if clock_s > sequence.due_s:
                 largest = max(in_time, key=work_s.__getitem__)
-                largest.overdue_s = max(largest.due_s, now + work_s[largest]) + work_s[largest]
+                largest.overdue_s = max(largest.due_s, now + work_s[largest]) + _PATIENCE * work_s[largest]
                 in_time.remove(largest)
                 clock_s -= work_s[largest]
             spare_s = min(spare_s, sequence.due_s - clock_s)

@@ -39,7 +39,9 @@ class Sequence:
         self.arrived_s = now
         self.due_s = now + pace.due_s  # for the token after `length`
         self.tpot_s = pace.tpot_s
-        self.streaming = pace.streaming
+        self.streaming = pace.generated > 0
+        self.short_reply = pace.short_reply
+        self.short_length = self.length - pace.generated + pace.short_reply
         self.batch = pace.batch
         self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
 

@@ -16,8 +16,6 @@ from router.policy.prefix_market import PrefixMarket
 from router.policy.route import Route
 from router.policy.worker import Worker
 
-# A prompt is computed on its decode worker if no more than this much of it is missing there.
-_LOCAL_SHARE = 0.7
 _HOST_CREDIT = 0.75
 
 
@@ -106,7 +104,7 @@ class BaselinePolicy:
         market, length = PrefixMarket(self._fleet, flight, now), len(flight.tokens)
         decode = self._pick(self._fleet.ready("decode"), flight, market)
         prefillers = self._fleet.ready("prefill")
-        if not prefillers or decode.uncached < min(self._local_tokens, _LOCAL_SHARE * length):
+        if not prefillers or decode.uncached < self._local_tokens:
             return Route(market.own(decode.worker))
         worker = self._pick(prefillers, flight, market).worker
         # It may read the history from the decode worker, and that one from it.
@@ -120,7 +118,7 @@ class BaselinePolicy:
     def is_overloaded(self, worker: Worker) -> bool:
         return False
 
-    def note_finished(self, flight: Flight, now: float, *, crowded: bool) -> None:
+    def note_finished(self, flight: Flight, now: float) -> None:
         pass
 
     def _pick(self, workers: list[Worker], flight: Flight, market: PrefixMarket) -> Candidate:

@@ -1,17 +1,20 @@
 """One simulated run: a workload at one load, against one cluster under one policy."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
-from ekiden.config.schema import Config
+from ekiden.config.schema import Config, Slo
 from ekiden.core.errors import EkidenError
 from ekiden.core.request import Sampling
 from ekidenctl.load.recorder import Record, Recorder, Targets, Window
 from ekidenctl.load.replay import Arrival, Call, ReplaySettings
 from ekidenctl.load.report import Report, summarise
 from ekidenctl.load.workload import Workload
+from ekidenctl.options import DEFAULT_TPOT_MS
 from ekidenctl.sim.baselines import RULES, BaselinePolicy
 from ekidenctl.sim.cluster import SimCluster
 from ekidenctl.sim.worker import STOP_TOKEN
@@ -36,6 +39,20 @@ class Scenario:
     local_tokens: int = 2048  # for the baselines, unless `remote_prefill` is `always`
     seed: int = 0
     scale: float = 1.0
+
+    @classmethod
+    def aimed(
+        cls, config: Config, workload: Workload, window: Window, ttft_ms: float | None, tpot_ms: float | None
+    ) -> Self:
+        """With the targets given, or else the config's, or else the workload's. The router gets the same."""
+        slo = Slo(
+            ttft_ms=ttft_ms or config.slo.ttft_ms or workload.ttft_s * 1000,
+            tpot_ms=tpot_ms or config.slo.tpot_ms or DEFAULT_TPOT_MS,
+        )
+        targets = generation.Targets.of(slo)
+        return cls(
+            config.model_copy(update={"slo": slo}), workload, Targets(targets.ttft_s, targets.tpot_s), window
+        )
 
     def make_policy(self, fleet: Fleet) -> Policy:
         always_remote = self.config.remote_prefill == "always"
@@ -66,6 +83,14 @@ class Run:
 
     def finish(self, progress: Callable[[float], object] = lambda _: None) -> Report:
         """`progress` hears the share of the window that has passed."""
+        gc.collect()  # the last run's cluster
+        gc.disable()  # a run makes almost no cycles, and full collections would walk every cached page
+        try:
+            return self._finish(progress)
+        finally:
+            gc.enable()
+
+    def _finish(self, progress: Callable[[float], object]) -> Report:
         self._warm_up()
         self._origin_s = self._clock.now
         if self._scenario.policy == OWN_POLICY:

@@ -5,18 +5,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from router.generation import JobError
+from ekiden.core.request import Pace
+from router.generation import JobError, Targets
 from router.policy.fleet import Fleet
 from router.policy.flight import Flight
+from router.policy.pressure import Pressure
 from router.policy.route import Policy, Route
 from router.policy.shares import Shares
 
 Verdict: TypeAlias = tuple[Flight, Route | JobError]
 
 _TTFT_MARGIN = 0.1  # of the target, for errors of prediction
-# In a passing burst, a late answer is better than a refusal. Each timely start earns this much of a late one.
-_LATE_SHARE = 0.02
-_MOST_LATE_CREDIT = 20
+_PARDON_FACTOR = 4  # times its TTFT target, for a request that is let off it
+_SHORT_SHARE = 0.07  # of replies, that count as short
+_RETRY_REPLIES = 2
+_LONGEST_RETRY_S = 60  # the OpenAI and Anthropic clients ignore a longer one
 
 
 class Admission:
@@ -36,7 +39,8 @@ class Admission:
             False: Counter(),
             True: Counter(),
         }  # of those: batch, tenant
-        self._late_credit = 0.0
+        self._pressure = Pressure()
+        self._short_reply = float(Pace().short_reply)
         self._reply_s = 0.0  # how long a stream keeps its place, on average
 
     @property
@@ -49,9 +53,16 @@ class Admission:
         if counts.total() >= self._max_queue and counts[job.tenant] * len(counts) >= self._max_queue:
             yield flight, JobError("overloaded", f"The queue is full: {counts.total()} requests are waiting.")
             return
+        if self._pressure.must_queue_again(flight, now):
+            # It has missed its target already, and would take the place of a request that need not.
+            if self._is_busy() and not self._pressure.take_turn():
+                yield flight, self._refusal(0)
+                return
+            flight.pardoned = True
         counts[job.tenant] += 1
         self._unanswered.add(flight)
         self._relax_impossible_tpot(flight)
+        flight.short_reply = round(self._short_reply)
         ahead = [
             other for other in self._waiting if self._rank(other, now)[:2] <= self._rank(flight, now)[:2]
         ]
@@ -77,45 +88,60 @@ class Admission:
     def finished(self, flight: Flight, now: float) -> None:
         reply_s = now - flight.first_token_s
         self._reply_s += (reply_s - self._reply_s) * 0.02
-        crowded = any(not other.job.targets.batch for other in self._waiting)
-        self._policy.note_finished(flight, now, crowded=crowded)
+        if flight.generated > 1:  # a running estimate of a quantile
+            self._short_reply *= math.exp(0.1 * (_SHORT_SHARE - (flight.generated < self._short_reply)))
+        self._policy.note_finished(flight, now)
 
     def _judge(self, flight: Flight, ahead: int, now: float) -> Iterator[Verdict]:
-        route, targets, tenant = self._policy.route(flight, now), flight.job.targets, flight.job.tenant
+        route, targets = self._policy.route(flight, now), flight.job.targets
         self._waiting.pop(flight, None)
         if route is None:
             yield flight, JobError("unavailable", "No worker is ready.")
             return
-        allowed_s = targets.ttft_s * (1 - _TTFT_MARGIN)
-        if flight.job.age_s + route.idle_ttft_s > allowed_s * (1 - _TTFT_MARGIN):
-            allowed_s += flight.job.age_s + route.idle_ttft_s  # it would be late on an idle cluster too
-        elif self._shares.must_yield(tenant, now):
-            allowed_s = (allowed_s + route.idle_ttft_s) / 2
-        spare_s = flight.arrived_s + allowed_s - now - route.ttft_s
-        has_room = (route.fits and not ahead) or not (
-            targets.batch or min(targets.ttft_s, targets.tpot_s) < math.inf
-        )
+        has_room = (route.fits and not ahead) or targets == Targets()
         wait_s = 0.0 if has_room else self._turnover_s() * ahead
+        spare_s = flight.arrived_s + self._allowed_s(flight, route, now) - now - route.ttft_s
+        if spare_s <= wait_s and not flight.pardoned and self._pressure.take_pardon(flight, now):
+            flight.pardoned = True
+            spare_s = flight.arrived_s + self._allowed_s(flight, route, now) - now - route.ttft_s
 
-        if has_room and spare_s >= 0:
-            self._late_credit = min(_MOST_LATE_CREDIT, self._late_credit + _LATE_SHARE)
+        if (has_room and spare_s >= 0) or not self._is_busy():
+            if not targets.batch:
+                self._pressure.note_started(flight)
+                self._shares.charge(flight.job.tenant, route.work_s, now)
+            yield flight, route
         elif spare_s > wait_s:
             self._waiting[flight] = now + spare_s
-            return
-        elif self._late_credit >= 1:
-            self._late_credit -= 1
-        elif any(worker.sequences for worker in self._fleet.ready()):
-            self._shares.note_refused(tenant, now)
-            message = "The cluster is too busy to meet this request's latency targets."
-            yield flight, JobError("overloaded", message, max(1, min(60, math.ceil(wait_s - spare_s))))
-            return
-        if not targets.batch:
-            self._shares.charge(tenant, route.work_s, now)
-        yield flight, route
+        else:
+            self._shares.note_refused(flight.job.tenant, now)
+            self._pressure.note_refused(flight, now)
+            yield flight, self._refusal(wait_s - spare_s)
+
+    def _refusal(self, shortfall_s: float) -> JobError:
+        # A retry that comes before the streams now running have ended is likely to be refused again.
+        retry_after_s = min(_LONGEST_RETRY_S, max(1, shortfall_s, _RETRY_REPLIES * self._reply_s))
+        message = "The cluster is too busy to meet this request's latency targets."
+        return JobError("overloaded", message, math.ceil(retry_after_s))
+
+    def _allowed_s(self, flight: Flight, route: Route, now: float) -> float:
+        """The longest TTFT at which the request is still served."""
+        allowed_s, idle_s = (
+            flight.job.targets.ttft_s * (1 - _TTFT_MARGIN),
+            flight.job.age_s + route.idle_ttft_s,
+        )
+        if idle_s > allowed_s * (1 - _TTFT_MARGIN):
+            allowed_s += idle_s  # it would be late on an idle cluster too
+            flight.pardoned |= self._pressure.is_calm(flight, now)
+        elif self._shares.must_yield(flight.job.tenant, now):
+            allowed_s = (allowed_s + idle_s) / 2
+        return allowed_s * (_PARDON_FACTOR if flight.pardoned else 1)
 
     def _rank(self, flight: Flight, now: float) -> tuple[bool, float, float]:
         job = flight.job
         return job.targets.batch, self._shares.usage(job.tenant, now), self._waiting.get(flight, math.inf)
+
+    def _is_busy(self) -> bool:
+        return any(worker.sequences for worker in self._fleet.ready())
 
     def _turnover_s(self) -> float:
         """The time from one stream's end to the next."""

@@ -125,6 +125,10 @@ class Dispatcher:
         # The decode worker goes first, so that a first token is never followed by a wait for room.
         if route.decode and flight.job.max_tokens - flight.generated > 1:
             flight.held = self._legs.open(flight, route.decode, now, computes=False, decodes=True)
+            giver, taker = route.prefill.worker, route.decode.worker
+            taker.book_pull(
+                giver, taker.link_from(giver).pull_s(len(flight.tokens) - route.decode.tokens), now
+            )
         self._legs.start(flight.held or flight.running, now)
 
     def _on_ready(self, leg: Leg, now: float) -> None:

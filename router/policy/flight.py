@@ -1,6 +1,9 @@
 """One job on its way through the cluster."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from xxhash import xxh3_64_intdigest
 
 from ekiden.core.hashing import extend_chain, hash_seed
 from ekiden.core.messages import Source
@@ -38,6 +41,9 @@ class Flight:
         self.lending: Leg | None = None
         self.running: Leg | None = None
         self.held: Leg | None = None
+        self.short_reply = Pace().short_reply
+        self.ceiling = 1.0  # the one that it was placed under
+        self.pardoned = False  # allowed to miss its TTFT target
         self.losses = 0
         self.cached_tokens = 0
         self.prefill_worker = ""
@@ -48,6 +54,11 @@ class Flight:
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
+    @cached_property
+    def fingerprint(self) -> int:
+        """Equal for a request and its retry."""
+        return xxh3_64_intdigest(self.job.prompt, xxh3_64_intdigest(self._seed))
+
     def due_s(self) -> float:
         """When the next token is due."""
         if self.generated:
@@ -55,7 +66,7 @@ class Flight:
         return self.arrived_s + self.job.targets.ttft_s
 
     def pace(self, now: float) -> Pace:
-        return Pace(self.due_s() - now, self.tpot_s, self.generated > 0, self.job.targets.batch)
+        return Pace(self.due_s() - now, self.tpot_s, self.generated, self.short_reply, self.job.targets.batch)
 
     def hashes(self, length: int) -> list[bytes]:
         """The names of the whole pages within the first `length` tokens."""

@@ -25,8 +25,7 @@ class Legs:
         leg = Leg(next(self._ids), worker, flight, source, supply.tokens, hands_off=not decodes)
         self.by_id[leg.id] = leg
         if lender:
-            lender.sending_until_s = max(lender.sending_until_s, now) + supply.link_s
-            worker.receiving_until_s = max(worker.receiving_until_s, now) + supply.link_s
+            worker.book_pull(lender, supply.link_s, now)
 
         load = Load(waiting=1, pages_in_use=length // flight.page_size)
         if computes:

@@ -1,8 +1,8 @@
 """The placement policy: of the routes that meet a request's targets, the one that delays everyone least."""
 
-import math
 from typing import NamedTuple
 
+from router.policy.ceiling import Ceiling
 from router.policy.fleet import Fleet
 from router.policy.flight import Flight
 from router.policy.prefix_market import PrefixMarket
@@ -12,14 +12,14 @@ from router.policy.worker import Worker
 # Costs are seconds by which replies are delayed, summed over all the requests that a choice touches.
 _REPLY_TOKENS = 256  # a reply's length is not known, so each is taken to have this many to come
 _TTFT_WEIGHT = 0.3  # a wait for the first token has more slack behind it than a pause in a stream
-_LINK_WEIGHT = 1.0  # a busy link delays other requests' hand-offs
+_LINK_WEIGHT = 3  # a pull delays hand-offs on its links, and its copy pushes other pages out of the cache
+_BACKLOG_WEIGHT = 10  # for a prefill worker's time, when its queue is as long as the TTFT target
+_HAND_OFF_WEIGHT = 1.4  # its pause falls on a stream with no slack yet, so it is weighed by a short reply
+_OVERLOAD = 1.05  # of the TPOT target: a step this long makes a stream move
+_SLACK_SHARE = (
+    0.2  # of the slack that streams gain, what goes to one waiting prompt; new streams take the rest
+)
 _BATCH_SHARE = 0.75  # of a worker's slots and pages, beyond which it gets no batch request
-
-# Predictions are for the moment of admission, while TPOT is a mean over the whole reply. How full a worker
-# may be is therefore steered by results: so that this share of streams misses when requests are waiting.
-_TOLERATED_MISSES = 0.02
-_CEILING_STEP = 0.004
-_CEILING_RANGE = (0.7, 1.3)
 
 
 class _Seat(NamedTuple):
@@ -41,9 +41,7 @@ class SloPolicy:
     def __init__(self, fleet: Fleet, *, always_remote: bool = False) -> None:
         self._fleet = fleet
         self._always_remote = always_remote
-        self._ceiling = (
-            0.95  # the predicted step, as a share of the TPOT target, up to which streams are added
-        )
+        self._ceiling = Ceiling()
 
     def route(self, flight: Flight, now: float) -> Route | None:
         decoders, prefillers = self._fleet.ready("decode"), self._fleet.ready("prefill")
@@ -51,6 +49,7 @@ class SloPolicy:
             decoders, prefillers = prefillers, []
         if not decoders:
             return None
+        flight.ceiling = self._ceiling.share
         market = PrefixMarket(self._fleet, flight, now)
         seats = [self._seat(worker, flight) for worker in decoders]
         seats = [seat for seat in seats if seat.fits] or seats
@@ -77,15 +76,10 @@ class SloPolicy:
     def is_overloaded(self, worker: Worker) -> bool:
         load = worker.load
         step_s = worker.costs.decode_s(load.streams, load.context)
-        return load.streams > 1 and step_s > load.tpot_s * max(1, self._ceiling) * 1.05
+        return load.streams > 1 and step_s > load.tpot_s * _OVERLOAD
 
-    def note_finished(self, flight: Flight, now: float, *, crowded: bool) -> None:
-        if flight.generated > 1 and flight.tpot_s < math.inf:
-            missed = now > flight.due_s() - flight.tpot_s
-            if crowded:
-                lowest, highest = _CEILING_RANGE
-                change = _CEILING_STEP * (_TOLERATED_MISSES - missed)
-                self._ceiling = max(lowest, min(highest, self._ceiling + change))
+    def note_finished(self, flight: Flight, now: float) -> None:
+        self._ceiling.note_finished(flight, now)
 
     def _seat(self, worker: Worker, flight: Flight) -> _Seat:
         load, length = worker.load, len(flight.tokens)
@@ -99,7 +93,7 @@ class SloPolicy:
         if flight.job.targets.batch:
             fits = fullness <= _BATCH_SHARE or not worker.sequences
             return _Seat(worker, step_s, tpot_s, fits, fullness * _REPLY_TOKENS * step_s)
-        fits = not load.streams or (step_s <= tpot_s * self._ceiling and fullness <= 1)
+        fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and fullness <= 1)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
         return _Seat(worker, step_s, tpot_s, fits, cost_s)
 
@@ -130,7 +124,9 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
     work_s += worker.costs.chunk_overhead_s(load.streams)
     queue_s = load.urgent_s + work_s
     if load.streams and queue_s > load.slack_s:
-        queue_s += (queue_s - load.slack_s) * (1 / max(0.02, 1 - seat.step_s / seat.tpot_s) - 1)
+        queue_s += (queue_s - load.slack_s) * (
+            1 / (_SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)) - 1
+        )
     ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
     # Streams that come while the prompt is computed are held up too, hence the half.
     cost_s = (
@@ -150,7 +146,7 @@ def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
     ttft_s = max(supply.time_s, ahead_s) + running_step_s + own_s
     # Of two that overlap, the shorter is what either waits for the other.
     cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
-    cost_s += _TTFT_WEIGHT * work_s
+    cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, load.prefill_s / flight.job.targets.ttft_s))
     return _Option(cost_s, Route(supply, None, True, ttft_s, supply.link_s + own_s, work_s))
 
 
@@ -163,8 +159,15 @@ def _remote(prefill: _Option, seat: _Seat, flight: Flight, market: PrefixMarket)
     # All but the last chunk moves while the prompt is computed, unless the link is the slower.
     last_chunk = min(missing, route.prefill.worker.limits.max_step_tokens)
     hand_off_s = max(link.pull_s(last_chunk), link.pull_s(missing) - route.work_s)
+    hand_off_s += max(0, route.prefill.worker.sending_until_s - market.now - route.ttft_s)
     link_s = history.link_s + link.pull_s(missing)
-    cost_s = prefill.cost_s + seat.cost_s + _TTFT_WEIGHT * history.time_s + hand_off_s + _LINK_WEIGHT * link_s
+    cost_s = (
+        prefill.cost_s
+        + seat.cost_s
+        + _TTFT_WEIGHT * history.time_s
+        + hand_off_s * _REPLY_TOKENS * _HAND_OFF_WEIGHT / max(8, flight.short_reply)
+        + _LINK_WEIGHT * link_s
+    )
     total_s = route.work_s + _REPLY_TOKENS * seat.step_s / (worker.load.streams + 1)
     ttft_s = history.time_s + route.ttft_s
     return _Option(cost_s, Route(route.prefill, history, seat.fits, ttft_s, route.idle_ttft_s, total_s))

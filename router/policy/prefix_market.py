@@ -8,7 +8,7 @@ from router.policy.worker import Worker
 
 class PrefixMarket:
     def __init__(self, fleet: Fleet, flight: Flight, now: float) -> None:
-        self._now = now
+        self.now = now
         self._page_size = flight.page_size
         hashes = flight.hashes(len(flight.tokens) - 1)
         self.matches = {w: w.index.match(hashes) for w in fleet.workers.values() if w.state != "incompatible"}
@@ -33,7 +33,7 @@ class PrefixMarket:
         if lender is None or tokens <= own.tokens:
             return own
         link_s = worker.link_from(lender).pull_s(tokens - own.tokens)
-        wait_s = max(self._ready_s(lender), worker.receiving_until_s - self._now, 0)
+        wait_s = max(self._ready_s(lender), worker.receiving_until_s - self.now, 0)
         return Supply(worker, tokens, own.time_s + wait_s + link_s, lender, link_s)
 
     def _ready_s(self, lender: Worker) -> float:
@@ -41,4 +41,4 @@ class PrefixMarket:
         # A read waits for the running step, and pages that are still to be computed for the whole queue.
         step_s = lender.costs.prefill_s(0, lender.limits.max_step_tokens, lender.limits.max_step_tokens)
         busy_s = load.prefill_s if match.expected > match.held else min(load.prefill_s, step_s) / 2
-        return max(busy_s, lender.sending_until_s - self._now)
+        return max(busy_s, lender.sending_until_s - self.now)

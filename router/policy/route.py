@@ -35,5 +35,4 @@ class Policy(Protocol):
     def is_overloaded(self, worker: Worker) -> bool:
         """Whether its streams will miss their targets unless some move."""
 
-    def note_finished(self, flight: Flight, now: float, *, crowded: bool) -> None:
-        """`crowded` says whether other requests are waiting for room."""
+    def note_finished(self, flight: Flight, now: float) -> None: ...

@@ -44,6 +44,10 @@ class Worker:
         self._bookings[request_id] = load
         self.load = self.load.plus(load)
 
+    def book_pull(self, lender: "Worker", link_s: float, now: float) -> None:
+        lender.sending_until_s = max(lender.sending_until_s, now) + link_s
+        self.receiving_until_s = max(self.receiving_until_s, now) + link_s
+
     def unbook(self, request_id: str) -> None:
         if self._bookings.pop(request_id, None):
             self._add_up()

@@ -1,0 +1,127 @@
+"""Simulated capacity of our policy beside the baselines, each in its best form, on eight workers.
+
+    python -m benchmarks.policy_capacity compare --workload coding-agents.tar.xz --tpot-ms 10
+
+`compare` tunes every policy and gives the ratio. `vary` repeats it over other links and costs of context,
+`ablate` takes our mechanisms out one at a time, and `overload` runs three times our capacity.
+With `--halves`, it tunes on the even conversations and reports the odd ones. Results are kept in
+`--results`, so the commands build on each other; delete that file after changing a policy.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import typer
+
+from benchmarks.policy_runs import ALWAYS_REMOTE, FAMILIES, WITHOUT, Form, Lab, Setting
+from ekidenctl.load.report import Report
+from ekidenctl.sim.run import OWN_POLICY
+
+TUNING_S = 120
+MEASURES = ("attainment", "cache_hit_rate", "ideal_cache_hit_rate", "ttft_p99_ms", "gap_p99_ms")
+MEASURES += ("end_to_end_p90_ms", "refused", "large_prefills_served")
+
+
+@dataclass(frozen=True)
+class Result:
+    form: Form
+    report: Report
+
+    @property
+    def capacity(self) -> float:
+        return self.report.tokens_per_s_per_chip
+
+
+class Study:
+    def __init__(self, lab: Lab, setting: Setting, prefill_workers: int, families: list[str]) -> None:
+        self.lab, self.setting = lab, setting
+        self.results: dict[str, Result] = {}
+        load = None
+        for family in families:
+            form, load = self._tune(setting, Form(FAMILIES[family][0], prefill_workers), load)
+            if report := lab.capacity(setting, form, load):
+                self.results[family] = Result(form, report)
+        self.ours = self.results[OWN_POLICY]
+        self.rival = max(
+            (r for name, r in self.results.items() if name != OWN_POLICY), key=lambda r: r.capacity
+        )
+
+    def compare(self) -> None:
+        for result in self.results.values():
+            show(f"{result.form} ({result.capacity / self.rival.capacity:.2f}x)", result.report)
+        load = self.rival.report.load
+        show("ours at the best baseline's load", self.lab.run(self.setting, self.ours.form, load))
+
+    def against_colocated(self) -> None:
+        start = replace(self.rival.form, prefill_workers=0, local_tokens=2048)
+        forms = [replace(start, chunk_tokens=chunk) for chunk in (2048, 8192)]
+        for form in forms:
+            if report := self.lab.capacity(self.setting, form, 0.8 * self.rival.report.load):
+                show(f"{form}; ours is {self.ours.capacity / report.tokens_per_s_per_chip:.2f}x", report)
+
+    def vary(self) -> None:
+        changes = [{"link": "grpc"}, {"link": "ici"}, {"context_cost": 0.5}, {"context_cost": 2}]
+        for change in changes:
+            setting = replace(self.setting, duration_s=TUNING_S, **change)  # type: ignore[arg-type]
+            reports = []
+            for result in (self.rival, self.ours):
+                load = result.report.load * setting.context_cost**-0.3
+                form, load = self._tune(setting, result.form, load, splits_only="link" not in change)
+                if report := self.lab.capacity(setting, form, load):
+                    reports.append(report.tokens_per_s_per_chip)
+                    show(f"{change} {form} ({reports[-1] / reports[0]:.2f}x)", report)
+
+    def ablate(self) -> None:
+        forms = {f"without {name}": replace(self.ours.form, without=name) for name in WITHOUT}
+        forms["without local prefill"] = replace(self.ours.form, local_tokens=ALWAYS_REMOTE)
+        for name, form in {"with everything": self.ours.form, **forms}.items():
+            show(name, self.lab.run(self.setting, form, self.ours.report.load))
+
+    def overload(self) -> None:
+        peak = self.ours.report
+        report = self.lab.run(self.setting, self.ours.form, 3 * peak.load)
+        share = report.tokens_per_s_within_targets / peak.tokens_per_s_within_targets
+        show(
+            f"admitted attain {report.admitted_attainment:.3f}, {share:.0%} of the peak within targets",
+            report,
+        )
+
+    def _tune(
+        self, setting: Setting, start: Form, load: float | None, *, splits_only: bool = False
+    ) -> tuple[Form, float]:
+        tuning = replace(setting, half=setting.half and "even", duration_s=min(TUNING_S, setting.duration_s))
+        return self.lab.best_form(tuning, start, load, splits_only=splits_only)
+
+
+def show(title: str, report: Report) -> None:
+    values = {name: getattr(report, name) for name in MEASURES}
+    measures = ", ".join(f"{name} {value:.4g}" for name, value in values.items() if value is not None)
+    print(
+        f"{title}\n    {report.tokens_per_s_per_chip:,.0f} tokens/s a chip at load {report.load:g}; {measures}",
+        flush=True,
+    )
+
+
+def main(
+    parts: list[str] = typer.Argument(help="compare, colocated, vary, ablate, overload"),  # noqa: B008
+    workload: str = typer.Option(help="A built-in name or a trace."),
+    tpot_ms: float = 10,
+    duration: float = 300,
+    halves: bool = typer.Option(False, help="Tune on the even conversations, and report the odd ones."),
+    prefill_workers: int = typer.Option(2, help="Where each search starts."),
+    policies: str = "lmetric,ekiden,dynamo,llm-d,round-robin",
+    config: str = "examples/qwen3.5-397b-v7.yaml",
+    model: str | None = None,
+    results: Path = Path("policy-results.jsonl"),
+) -> None:
+    setting = Setting(config, model, workload, tpot_ms, duration, "odd" if halves else None)
+    study = Study(Lab(results), setting, prefill_workers, policies.split(","))
+    actions = {"compare": study.compare, "colocated": study.against_colocated, "vary": study.vary}
+    actions |= {"ablate": study.ablate, "overload": study.overload}
+    for part in parts:
+        print(f"== {part}: {Path(workload).name}, TPOT {tpot_ms:g} ms (simulated)")
+        actions[part]()
+
+
+if __name__ == "__main__":
+    typer.run(main)

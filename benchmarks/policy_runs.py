@@ -1,0 +1,187 @@
+"""Simulated runs for policy_capacity.py: one setting, its results kept on disk, and the search for its best form."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from ekiden.config.load import load_config
+from ekiden.config.paper import paper_worker, profile_of
+from ekiden.config.schema import Config
+from ekidenctl.load.recorder import Window
+from ekidenctl.load.report import Report
+from ekidenctl.load.workload import Workload, open_workload
+from ekidenctl.sim.capacity import estimate_load, find_capacity
+from ekidenctl.sim.run import OWN_POLICY, Run, Scenario
+from router.policy.prefix_market import PrefixMarket
+
+WORKERS = 8
+ALWAYS_REMOTE = 0
+FAMILIES = {
+    "round-robin": ["round-robin"],
+    "lmetric": ["lmetric"],
+    "dynamo": ["dynamo-overlap", "dynamo"],
+    "llm-d": ["llm-d", "llm-d-sticky"],
+    OWN_POLICY: [OWN_POLICY],
+}
+
+# Each replaces one mechanism with the plainest thing that could stand in its place.
+WITHOUT: Mapping[str, Mapping[str, Any]] = {
+    "admission": {"router.policy.admission.Admission._is_busy": lambda self: False},
+    "the streams' slack": {"decode_worker.role.slack_s": lambda *_: float("inf")},
+    "ordering by deadline": {
+        "decode_worker.role.order_prompts": lambda prompts, _: prompts,
+        "prefill_worker.role.order_prompts": lambda prompts, _: prompts,
+    },
+    "pulling prefixes": {
+        "router.policy.prefix_market.PrefixMarket.borrowed": lambda self, worker, *_: PrefixMarket.own(
+            self, worker
+        )
+    },
+    "the learned ceiling": {"router.policy.ceiling.Ceiling.note_finished": lambda *_: None},
+    "moving streams": {"router.policy.placement.SloPolicy.is_overloaded": lambda *_: False},
+    "eviction by worth": {"ekiden.scheduler.roster.worth_s": lambda _, now, **__: now},
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all policies face alike."""
+
+    config: str
+    model: str | None
+    workload: str  # a built-in name, or a trace's path
+    tpot_ms: float
+    duration_s: float
+    half: str | None = None
+    link: str = "dcn"
+    context_cost: float = 1
+    host_cache_gib: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Form:
+    """What each policy may choose."""
+
+    policy: str
+    prefill_workers: int
+    local_tokens: int = 2048
+    chunk_tokens: int = 8192  # on decode workers
+    without: str | None = None
+
+    def __str__(self) -> str:
+        pools = (
+            f"{self.prefill_workers}P+{WORKERS - self.prefill_workers}D"
+            if self.prefill_workers
+            else "colocated"
+        )
+        if self.policy == OWN_POLICY:
+            return pools
+        local = f", local below {self.local_tokens}" if self.local_tokens else ", always remote"
+        return f"{self.policy}, {pools}{local * bool(self.prefill_workers)}, chunk {self.chunk_tokens}"
+
+
+class Lab:
+    def __init__(self, results: Path) -> None:
+        self._path = results
+        lines = results.read_text().splitlines() if results.exists() else []
+        self._known = {key: Report(**fields) for key, fields in map(json.loads, lines)}
+
+    def run(self, setting: Setting, form: Form, load: float) -> Report:
+        key = repr((setting, form, float(load)))
+        if key not in self._known:
+            self._known[key] = self.simulate(setting, form, load)
+            with self._path.open("a") as file:
+                file.write(json.dumps([key, asdict(self._known[key])]) + "\n")
+        return self._known[key]
+
+    def simulate(self, setting: Setting, form: Form, load: float) -> Report:
+        with ExitStack() as patches:
+            for target, replacement in WITHOUT.get(form.without or "", {}).items():
+                patches.enter_context(patch(target, replacement))
+            return Run(_scenario(setting, form), load).finish()
+
+    def capacity(self, setting: Setting, form: Form, first_load: float | None = None) -> Report | None:
+        return find_capacity(
+            _scenario(setting, form), first_load, lambda _, load: self.run(setting, form, load)
+        ).best
+
+    def best_form(
+        self, setting: Setting, start: Form, load: float | None = None, *, splits_only: bool = False
+    ) -> tuple[Form, float]:
+        """Climbs from `start` to the form that serves most within targets, near its capacity. Gives that load too."""
+        load = _rounded(setting, load or estimate_load(_scenario(setting, start)))
+        form = start
+        for _ in range(6):
+            tried: dict[Form, float] = {}
+            while form not in tried or any(other not in tried for other in _neighbours(form, splits_only)):
+                other = next(one for one in (form, *_neighbours(form, splits_only)) if one not in tried)
+                tried[other] = self.run(setting, other, load).tokens_per_s_within_targets
+                form = other if tried[other] > 1.005 * tried[form] else form
+            attainment = self.run(setting, form, load).attainment or 0
+            if 0.6 < attainment < 0.95:
+                break
+            load = _rounded(setting, load * (0.75 if attainment <= 0.6 else 1.15))
+        return form, load
+
+
+def _rounded(setting: Setting, load: float) -> float:
+    return (
+        max(1, round(load)) if _workload(setting.workload, setting.half).closed_loop else float(f"{load:.3g}")
+    )
+
+
+def _neighbours(form: Form, splits_only: bool) -> Iterator[Form]:
+    for workers in (form.prefill_workers - 1, form.prefill_workers + 1, 0):
+        if 0 <= workers < WORKERS:
+            yield replace(form, prefill_workers=workers)
+    if form.policy == OWN_POLICY or splits_only:
+        return
+    if form.prefill_workers:
+        for local_tokens in (ALWAYS_REMOTE, 2048, 4096):
+            yield replace(form, local_tokens=local_tokens)
+        yield replace(
+            form, local_tokens=ALWAYS_REMOTE, prefill_workers=min(WORKERS - 1, form.prefill_workers + 1)
+        )
+    else:  # otherwise a decode worker's prompts are smaller than any of these
+        for chunk_tokens in (2048, 8192, 16384):
+            yield replace(form, chunk_tokens=chunk_tokens)
+    for policy in next(family for family in FAMILIES.values() if form.policy in family):
+        yield replace(form, policy=policy)
+
+
+@cache
+def _workload(name: str, half: str | None) -> Workload:
+    return open_workload(Path(name), half=half) if Path(name).exists() else open_workload(name=name)
+
+
+def _scenario(setting: Setting, form: Form) -> Scenario:
+    keys = load_config(Path(setting.config), model=setting.model).model_dump(exclude_unset=True)
+    pool = {"tensor_parallel": keys["decode"]["tensor_parallel"], "host_cache_gib": setting.host_cache_gib}
+    keys |= {
+        "prefill": pool | {"workers": form.prefill_workers},
+        "decode": pool | {"workers": WORKERS - form.prefill_workers, "max_step_tokens": form.chunk_tokens},
+        "kv_transfer": "grpc" if setting.link == "grpc" else "dcn",
+        "remote_prefill": "auto" if form.local_tokens else "always",
+        "slo": {},
+        "max_queue": 1_000_000,
+    }
+    base = Config.model_validate(keys)
+    prices = paper_worker(base, "decode").costs.step
+    step = {
+        "context_s": prices.context_s * setting.context_cost,
+        "pair_s": prices.pair_s * setting.context_cost,
+    }
+    # With `ici`, all 32 chips are one slice, whatever the split.
+    rates = {"dcn_bytes_per_s": profile_of(base).ici_bytes_per_s} if setting.link == "ici" else {}
+    config = Config.model_validate(keys | {"profile": {"step": step, **rates}})
+    window = Window(60, setting.duration_s, 60)
+    scenario = Scenario.aimed(
+        config, _workload(setting.workload, setting.half), window, None, setting.tpot_ms
+    )
+    return replace(scenario, policy=form.policy, local_tokens=form.local_tokens, seed=setting.seed)

@@ -1,0 +1,1 @@
+"""`ekiden plan`: from a model, a workload, targets and a number of chips to a config."""

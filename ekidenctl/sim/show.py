@@ -1,0 +1,48 @@
+"""Simulations at a terminal: a progress bar, then the report."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+from ekiden.core.errors import EkidenError
+from ekidenctl.load.render import print_report
+from ekidenctl.load.report import Report
+from ekidenctl.sim.capacity import find_capacity
+from ekidenctl.sim.run import Run, Scenario
+
+
+@contextmanager
+def runs_with_progress() -> Iterator[Callable[[Scenario, float], Report]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+
+        def run(scenario: Scenario, load: float) -> Report:
+            bar.reset(task, description=f"{describe_pools(scenario)}, load {load:g}")
+            return Run(scenario, load).finish(lambda share: bar.update(task, completed=share))
+
+        yield run
+
+
+def describe_pools(scenario: Scenario) -> str:
+    prefill, decode = scenario.config.prefill, scenario.config.decode
+    if not prefill.workers:
+        return f"{decode.workers} colocated (TP {decode.tensor_parallel})"
+    return f"{prefill.workers} prefill (TP {prefill.tensor_parallel}) + {decode.workers} decode (TP {decode.tensor_parallel})"
+
+
+def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) -> None:
+    """With no load, at capacity."""
+    with runs_with_progress() as run:
+        best, runs = find_capacity(scenario, run=run) if load is None else (run(scenario, load), [])
+    if best is None:
+        lightest = runs[0]
+        raise EkidenError(
+            f"No load meets the targets. At load {lightest.load:g}, {lightest.attainment or 0:.0%} of requests do: "
+            f"the median TTFT is {lightest.ttft_p50_ms} ms, and the median TPOT {lightest.tpot_p50_ms} ms."
+        )
+    what = "Simulated capacity" if load is None else "Simulated"
+    title = f"{what}: {scenario.workload.name} on {describe_pools(scenario)}, policy {scenario.policy}"
+    print_report(best, title, as_json=as_json, simulated=True, policy=scenario.policy)
