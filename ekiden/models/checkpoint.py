@@ -29,6 +29,10 @@ class Checkpoint:
                     self._files[name] = path
                     self._types[name] = tensor.get_dtype(), tuple(tensor.get_shape())
 
+    @property
+    def is_bfloat16(self) -> bool:
+        return all(dtype == "BF16" for dtype, shape in self._types.values() if len(shape) > 1)
+
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._files:
             raise EkidenError(f"The checkpoint in {self._folder} lacks the tensor {name}.")

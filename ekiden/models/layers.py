@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from ekiden.models.rope import Rotation, rotate
 from ekiden.models.sharding import MESH_AXIS, Split, join_shares, sum_shares
 from ekiden.models.weights import AttentionBlock, FeedForwardBlock, Linear
-from ekiden.ops.matmul import matmul
+from ekiden.ops.matmul import matmul, narrow_matmul
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -16,8 +17,8 @@ def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
     return sum_shares(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False))
 
 
-def unembed(head: jax.Array, x: jax.Array, vocab_size: int) -> jax.Array:
-    logits = matmul(x, head, jnp.float32)
+def unembed(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array:
+    logits = _multiply(head, x, jnp.float32)
     return join_shares(logits, axis=1)[:, :vocab_size]
 
 
@@ -54,12 +55,18 @@ def feed_forward(block: FeedForwardBlock[jax.Array], x: jax.Array, eps: float) -
 
 def _spread(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From a whole input to this device's share of the output."""
-    return _add_bias(linear, matmul(x, linear.kernel, x.dtype))
+    return _add_bias(linear, _multiply(linear, x, x.dtype))
 
 
 def _collect(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From this device's share of the input to the whole output."""
-    return _add_bias(linear, sum_shares(matmul(x, linear.kernel, x.dtype)))
+    return _add_bias(linear, sum_shares(_multiply(linear, x, x.dtype)))
+
+
+def _multiply(linear: Linear[jax.Array], x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    if linear.narrow is not None and len(x) == 1:
+        return narrow_matmul(x, linear.narrow)
+    return matmul(x, linear.kernel, dtype)
 
 
 def _add_bias(linear: Linear[jax.Array], y: jax.Array) -> jax.Array:

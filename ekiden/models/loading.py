@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -37,12 +38,17 @@ def check_and_digest(checkpoint: Checkpoint, split: Split, dtype: str) -> str:
     return digest.hexdigest()
 
 
-def bytes_per_device(split: Split, dtype: str) -> int:
-    weights = jax.tree.leaves(describe(split.spec))
-    return sum(math.prod(weight.local_shape(split)) for weight in weights) * np.dtype(dtype).itemsize
+def bytes_per_device(split: Split, dtype: str, narrow: bool = False) -> int:
+    return sum(
+        math.prod(weight.local_shape(split)) * np.dtype(weight.dtype or dtype).itemsize
+        for weight in set(jax.tree.leaves(describe(split.spec, narrow)))
+    )
 
 
-def load_weights(checkpoint: Checkpoint, split: Split, dtype: str, mesh: Mesh) -> Model[jax.Array]:
+def load_weights(
+    checkpoint: Checkpoint, split: Split, dtype: str, mesh: Mesh, narrow: bool = False
+) -> Model[jax.Array]:
+    @cache
     def load(weight: Weight) -> jax.Array:
         local_shape = weight.local_shape(split)
 
@@ -50,14 +56,14 @@ def load_weights(checkpoint: Checkpoint, split: Split, dtype: str, mesh: Mesh) -
             sides = zip(index or (), local_shape, weight.partition, strict=True)
             device = sum((side.start or 0) // size for side, size, name in sides if name == MESH_AXIS)
             joined = np.concatenate([_share(checkpoint, tensor, split, device) for tensor in weight.tensors])
-            return np.ascontiguousarray(joined.T if weight.transposed else joined, dtype)
+            return np.ascontiguousarray(joined.T if weight.transposed else joined, weight.dtype or dtype)
 
         sharding = NamedSharding(mesh, weight.partition)
         array = jax.make_array_from_callback(weight.shape(split), sharding, shard)
         array.block_until_ready()  # lets go of the host's copy before the next is read
         return array
 
-    model: Model[jax.Array] = jax.tree.map(load, describe(split.spec))
+    model: Model[jax.Array] = jax.tree.map(load, describe(split.spec, narrow))
     return model
 
 

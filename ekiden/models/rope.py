@@ -6,27 +6,36 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.typing import NDArray
 
 from ekiden.models.spec import Rope
 
 
 class Rotation(NamedTuple):
-    cos: jax.Array  # [T, 1, head_dim / 2], float32
-    sin: jax.Array
+    cos: jax.Array  # [T, 1, 2, head_dim / 2], float32
+    sin: jax.Array  # negated for the first half of a head
 
 
 def rotation_at(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
     frequencies = _frequencies(rope, head_dim).astype(np.float32)
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies[None, None]
-    return Rotation(jnp.cos(angles) * rope.attention_factor, jnp.sin(angles) * rope.attention_factor)
+    angles = (
+        positions.astype(jnp.float32)[:, None, None, None] * np.stack([-frequencies, frequencies])[None, None]
+    )
+
+    def waves() -> Rotation:
+        return Rotation(jnp.cos(angles) * rope.attention_factor, jnp.sin(angles) * rope.attention_factor)
+
+    # Always true. Without a branch, XLA on a CPU works the sines out again for every head of every layer.
+    rotation: Rotation = lax.cond(positions[0] >= 0, waves, lambda: Rotation(angles, angles))
+    return rotation
 
 
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
     """Heads are [T, heads, head_dim]. Each element of a head's first half pairs with one of its second."""
-    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-    cos, sin = rotation
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(heads.dtype)
+    halves = heads.astype(jnp.float32).reshape(*heads.shape[:2], 2, -1)
+    turned = halves * rotation.cos + jnp.flip(halves, 2) * rotation.sin
+    return turned.reshape(heads.shape).astype(heads.dtype)
 
 
 def _frequencies(rope: Rope, head_dim: int) -> NDArray[np.float64]:

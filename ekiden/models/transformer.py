@@ -31,7 +31,7 @@ class Transformer:
         spec = self.split.spec
         rotation = rotation_at(batch.positions, spec.rope, spec.head_dim)
         plan = self.attention.prepare(batch)
-        x = layers.embed(model.embedding, tokens)
+        x = layers.embed(model.embedding, tokens).astype(model.norm.dtype)
         updated = []
         for layer, pool in zip(model.layers, pools, strict=True):
             heads, pool = self._attend(layer.attention, x, rotation, pool, plan)

@@ -3,9 +3,10 @@
 The trees are generic in their leaf, which is a `Weight` in the description and an array once loaded.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
+import jax
 from jax.sharding import PartitionSpec
 
 from ekiden.models.sharding import DIVIDED_AXES, MESH_AXIS, Axis, Split
@@ -17,6 +18,7 @@ Leaf = TypeVar("Leaf")
 class Linear(NamedTuple, Generic[Leaf]):
     kernel: Leaf  # [in, out]
     bias: Leaf | None
+    narrow: Leaf | None  # the kernel again, [out, in] in bfloat16; see `describe`
 
 
 class AttentionBlock(NamedTuple, Generic[Leaf]):
@@ -41,7 +43,7 @@ class Model(NamedTuple, Generic[Leaf]):
     embedding: Leaf  # [vocab, hidden]
     layers: tuple[Layer[Leaf], ...]
     norm: Leaf
-    head: Leaf  # [hidden, vocab]; a copy even where it is tied, since products want this order
+    head: Linear[Leaf]  # its kernel is a copy even where it is tied, since products want that order
 
 
 class Tensor(NamedTuple):
@@ -57,6 +59,7 @@ class Weight:
 
     tensors: tuple[Tensor, ...]
     transposed: bool = False
+    dtype: str | None = None  # if not the engine's
 
     @property
     def partition(self) -> PartitionSpec:
@@ -73,15 +76,29 @@ class Weight:
         return tuple(size * split.devices if divided else size for size, divided in sizes)
 
 
-def describe(spec: ModelSpec) -> Model[Weight]:
-    embedding = "model.embed_tokens.weight"
-    head = embedding if spec.tied_embeddings else "lm_head.weight"
-    return Model(
-        embedding=Weight((Tensor(embedding, ("vocab", "hidden")),)),
+def describe(spec: ModelSpec, narrow: bool = False) -> Model[Weight]:
+    """`narrow` adds each matrix as a bfloat16 checkpoint has it: the same numbers in half the bytes.
+
+    Leaves that are equal are one array.
+    """
+    embedding = Weight((Tensor("model.embed_tokens.weight", ("vocab", "hidden")),))
+    head = embedding.tensors if spec.tied_embeddings else (Tensor("lm_head.weight", ("vocab", "hidden")),)
+    model = Model(
+        embedding=embedding,
         layers=tuple(_layer(spec, f"model.layers.{index}") for index in range(spec.layers)),
         norm=_norm("model.norm"),
-        head=Weight((Tensor(head, ("vocab", "hidden")),), transposed=True),
+        head=Linear(Weight(head, transposed=True), None, None),
     )
+    if narrow:
+        model = jax.tree.map(_add_narrow, model, is_leaf=lambda node: isinstance(node, Linear))
+        model = model._replace(embedding=replace(embedding, dtype="bfloat16"))
+    return model
+
+
+def _add_narrow(node: Linear[Weight] | Weight) -> Linear[Weight] | Weight:
+    if isinstance(node, Weight):
+        return node
+    return node._replace(narrow=Weight(node.kernel.tensors, dtype="bfloat16"))
 
 
 def _layer(spec: ModelSpec, layer: str) -> Layer[Weight]:
@@ -110,4 +127,4 @@ def _linear(module: str, source: Axis, outputs: dict[str, Axis], bias: bool) -> 
     """Projections of the same input, fused into one product."""
     kernels = tuple(Tensor(f"{module}.{name}_proj.weight", (out, source)) for name, out in outputs.items())
     biases = tuple(Tensor(f"{module}.{name}_proj.bias", (out,)) for name, out in outputs.items())
-    return Linear(Weight(kernels, transposed=True), Weight(biases) if bias else None)
+    return Linear(Weight(kernels, transposed=True), Weight(biases) if bias else None, None)

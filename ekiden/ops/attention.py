@@ -20,7 +20,7 @@ class Attention(Protocol[Plan]):
     def layout(self) -> CacheLayout: ...
 
     def pool_shape(self, pages: int) -> tuple[int, ...]:
-        """Pages come first. The other axes are the form's own affair."""
+        """One axis counts the pages. The others are the form's own affair."""
 
     def prepare(self, batch: Batch) -> Plan:
         """Work out, once a step, the arrays that every layer's `attend` needs."""
@@ -35,7 +35,7 @@ class Attention(Protocol[Plan]):
         """
 
     def to_frame(self, pages: jax.Array) -> jax.Array:
-        """Turn n rows of the pool into [n, kv_heads, 2, page_size, head_dim]."""
+        """Turn a pool of n pages into [n, kv_heads, 2, page_size, head_dim]."""
 
     def from_frame(self, frame: jax.Array) -> jax.Array:
         """The inverse of `to_frame`."""

@@ -40,11 +40,12 @@ def build_runner(
     checkpoint = Checkpoint(folder)
     identity = ModelIdentity(check_and_digest(checkpoint, split, layout.dtype), split.spec.vocab_size, layout)
     mesh = Mesh(np.array(devices), (MESH_AXIS,))
-    programs = Programs(split, layout, limits, 1, mesh, settings.kernels)
+    steps = sorted(set(shapes(limits)))
+    narrow = steps[0].tokens == 1 and sizing.affords_narrow(settings, checkpoint, split, layout, devices)
+    programs = Programs(split, layout, limits, 1, mesh, settings.kernels, narrow)
 
     use_cache(settings.compile_cache)
     check_kernel(programs.attention, split.spec.heads // split.devices, mesh.local_devices[0])
-    steps = sorted(set(shapes(limits)))
     batches = sorted({shape.sequences for shape in steps})
     compiler = Compiler(1 + len(steps) + len(batches) + 2 * len(layout.frame_sizes), progress)
 
@@ -74,7 +75,7 @@ def build_runner(
     info = RunnerInfo(
         identity, programs.limits, programs.pages, sizing.host_pages(settings, programs), page_share
     )
-    runner = JaxRunner(info, load_weights(checkpoint, split, layout.dtype, mesh), executables)
+    runner = JaxRunner(info, load_weights(checkpoint, split, layout.dtype, mesh, narrow), executables)
     runner.warm_up()
     return_free_heap()
     return runner

@@ -20,21 +20,14 @@ from ekiden.models.transformer import Pools, Transformer
 from ekiden.models.weights import Model, describe
 from ekiden.ops.attention import Attention, choose_attention
 from ekiden.ops.sampling import sample
+from ekiden.runner import cpu_options
 from ekiden.runner.packing import DRAW_WORDS, batch_words, unpack_batch, unpack_draws
 
 _WHOLE = P()
-# Every device has all pages of its own heads. The devices' pools are stacked along the page axis.
+# Every device has all pages of its own heads. The devices' pools are stacked along the first axis.
 _POOL = P(MESH_AXIS)
 # Frames are whole on every device, so moving one between meshes needs no program of its own.
 _FRAME_HEAD_AXIS = 2
-_CPU_OPTIONS = {
-    # At its default level, LLVM unrolls loops over a head of 64 and then leaves them scalar.
-    "xla_backend_optimization_level": 2,
-    # An upper bound, which does no harm on a CPU with narrower vectors.
-    "xla_cpu_prefer_vector_width": 512,
-    # The other scheduler reuses temporaries, which then stay in the caches.
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Programs:
     pages: int
     mesh: Mesh | AbstractMesh
     kernels: Kernels = "auto"
+    narrow: bool = False  # whether the weights have their bfloat16 copies
 
     @cached_property
     def attention(self) -> Attention[Any]:
@@ -76,11 +70,15 @@ class Programs:
             return transformer(model, pools, *unpack_batch(words, shape, self.limits, last_tokens))
 
         model = jax.tree.map(
-            lambda weight: self._array(weight.shape(self.split), self.layout.dtype, weight.partition),
-            describe(self.split.spec),
+            lambda weight: self._array(
+                weight.shape(self.split), weight.dtype or self.layout.dtype, weight.partition
+            ),
+            describe(self.split.spec, self.narrow),
         )
         words = self._array((batch_words(shape, self.layout.pages_for(self.limits.max_context)),))
-        return self._lower(forward, (model, self._pools, self._last_tokens, words), (_WHOLE, _POOL), "pools")
+        arguments = model, self._pools, self._last_tokens, words
+        on_cpu = cpu_options.for_step(shape.tokens, self.layout.dtype)
+        return self._lower(forward, arguments, (_WHOLE, _POOL), "pools", on_cpu=on_cpu)
 
     def sample(self, sequences: int) -> Lowered:
         """(logits, last tokens, packed draws) -> (tokens, last tokens)"""
@@ -99,7 +97,8 @@ class Programs:
         """(pools, page ids) -> frame"""
 
         def read(pools: Pools, ids: jax.Array) -> jax.Array:
-            rows = (pool.at[ids].get(mode="promise_in_bounds") for pool in pools)  # the packer checks ids
+            at = (*[slice(None)] * self._page_axis, ids)
+            rows = (pool.at[at].get(mode="promise_in_bounds") for pool in pools)  # the packer checks ids
             local = jnp.stack([self.attention.to_frame(row) for row in rows], axis=1)
             every = join_shares(local, _FRAME_HEAD_AXIS)
             return lax.slice_in_dim(every, 0, None, self.split.kv_copies, _FRAME_HEAD_AXIS)
@@ -119,7 +118,7 @@ class Programs:
                 def updated(layer: int, pool: jax.Array) -> jax.Array:
                     start, size = (index, layer, first, 0, 0, 0), (1, 1, heads, *frame.shape[3:])
                     page = self.attention.from_frame(lax.dynamic_slice(frame, start, size)[:, 0])
-                    return lax.dynamic_update_slice_in_dim(pool, page, ids[index], 0)
+                    return lax.dynamic_update_slice_in_dim(pool, page, ids[index], self._page_axis)
 
                 return tuple(updated(layer, pool) for layer, pool in enumerate(pools))
 
@@ -133,10 +132,14 @@ class Programs:
         return self.mesh.abstract_mesh.abstract_device
 
     @property
+    def _page_axis(self) -> int:
+        return self.attention.pool_shape(0).index(0)
+
+    @property
     def _pools(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        pages, *page_shape = self.attention.pool_shape(self.pages)
+        first, *others = self.attention.pool_shape(self.pages)
         return (
-            self._array((self.split.devices * pages, *page_shape), self.layout.dtype, _POOL),
+            self._array((self.split.devices * first, *others), self.layout.dtype, _POOL),
         ) * self.layout.layers
 
     @property
@@ -149,7 +152,12 @@ class Programs:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, partition))
 
     def _lower(
-        self, local: Callable[..., Any], arguments: tuple[Any, ...], out: Any, *donated: str
+        self,
+        local: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        out: Any,
+        *donated: str,
+        on_cpu: cpu_options.Options = cpu_options.PLAIN,
     ) -> Lowered:
         """`local` is what one device does with its shares of the arguments."""
         partitions = jax.tree.map(lambda argument: argument.sharding.spec, arguments)
@@ -157,7 +165,7 @@ class Programs:
         shardings = jax.tree.map(lambda partition: NamedSharding(self.mesh, partition), out)
         # Accelerators round float32 products to fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self.layout.dtype == "float32" else "default"):
-            options = _CPU_OPTIONS if self.platform == "cpu" else None
+            options = on_cpu if self.platform == "cpu" else None
             jitted = jax.jit(
                 spread, out_shardings=shardings, donate_argnames=donated, compiler_options=options
             )

@@ -11,11 +11,30 @@ from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import Limits
+from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import bytes_per_device
+from ekiden.models.sharding import Split
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
-_CPU_POOL_BYTES = GIB // 2
+_CPU_POOL_BYTES = GIB * 3 // 4
+
+
+def affords_narrow(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    split: Split,
+    layout: CacheLayout,
+    devices: Sequence[jax.Device],
+) -> bool:
+    """Whether to keep the matrices in bfloat16 as well, which halves what a lone stream reads on a CPU.
+
+    Only where that loses no bit of them, and leaves most of the memory free.
+    """
+    on_one_cpu = [device.platform for device in devices] == ["cpu"]
+    lossless = layout.dtype == "float32" and checkpoint.is_bfloat16
+    share_bytes = host_limit_bytes() // settings.engines_on_host
+    return on_one_cpu and lossless and bytes_per_device(split, layout.dtype, narrow=True) <= share_bytes / 2
 
 
 def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequence[jax.Device]) -> Budget:
@@ -23,7 +42,7 @@ def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequen
     item_bytes = np.dtype(layout.dtype).itemsize
     page_bytes = layout.layers * math.prod(programs.attention.pool_shape(1)) * item_bytes
     free_bytes = free_device_bytes(devices, settings.engines_on_host)
-    weight_bytes = bytes_per_device(programs.split, layout.dtype)
+    weight_bytes = bytes_per_device(programs.split, layout.dtype, programs.narrow)
     most_pages = max(0, free_bytes - weight_bytes) // layout.page_bytes
     if programs.platform == "cpu" and settings.kv_cache_gib is None:
         most_pages = min(most_pages, _cpu_pages(layout, programs.limits))

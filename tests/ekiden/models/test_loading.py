@@ -66,4 +66,4 @@ def test_a_vocabulary_that_does_not_divide_is_padded(tmp_path):
     mesh = Mesh(np.array(DEVICES[:4]), (MESH_AXIS,))
     model = load_weights(Checkpoint(tmp_path), Split(read_spec(tmp_path), 4), "float32", mesh)
     np.testing.assert_array_equal(model.embedding, np.pad(table, [(0, 3), (0, 0)]))
-    np.testing.assert_array_equal(model.head, np.asarray(model.embedding).T)
+    np.testing.assert_array_equal(model.head.kernel, np.asarray(model.embedding).T)

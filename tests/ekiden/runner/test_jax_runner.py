@@ -21,8 +21,9 @@ def runners(tmp_path_factory):
     @functools.cache
     def build(family, devices):
         folder = write_checkpoint(family, tmp_path_factory.mktemp(family))
-        shapes = [(1, 1), (4, 4), (256, 4)] if (family, devices) == ("qwen2", 1) else [(256, 4)]
-        return small_runner(folder, MESHES[devices], shapes)
+        # Qwen3's checkpoint is bfloat16, so its lone stream reads the narrow matrices.
+        decoding = {("qwen2", 1): [(1, 1), (4, 4)], ("qwen3", 1): [(1, 1)]}.get((family, devices), [])
+        return small_runner(folder, MESHES[devices], [*decoding, (256, 4)])
 
     return build
 
@@ -155,7 +156,7 @@ def test_a_bad_frame_is_refused_on_the_host(runner):
 
 
 def test_the_real_model_gives_transformers_greedy_tokens():
-    runner = small_runner(REAL_MODEL, shapes=[(4, 4), (256, 4)], page_size=64, kv_cache_gib=0.2)
+    runner = small_runner(REAL_MODEL, shapes=[(1, 1), (4, 4), (256, 4)], page_size=64, kv_cache_gib=0.2)
     chats = chat_references()[-4:]
     decodes, firsts = [], []
     for slot, chat in enumerate(chats):
@@ -169,3 +170,5 @@ def test_the_real_model_gives_transformers_greedy_tokens():
     rests = runner.submit(StepPlan(decodes, steps))().tokens
     for chat, first, rest in zip(chats, firsts, rests, strict=True):
         assert first + rest == chat.continuation[: steps + 1]
+    alone = runner.submit(StepPlan([decodes[0]._replace(tokens=firsts[0])], steps))().tokens
+    assert alone == rests[:1]
