@@ -46,8 +46,8 @@ def paper_worker(config: Config, role: RoleName) -> PaperWorker:
         weights_gib = installation.shape.weights * installation.weight_bytes / _GIB
         memory_gib = installation.chips * installation.profile.memory_bytes / _GIB
         raise EkidenError(
-            f"{config.model} does not fit a {role} worker of {pool.tensor_parallel} devices: its weights take "
-            f"{weights_gib:.0f} of {memory_gib:.0f} GiB, which leaves a KV cache of {max_context} tokens."
+            f"{config.model} does not fit a {role} worker of {pool.tensor_parallel} devices: its weights "
+            f"take {weights_gib:.0f} of {memory_gib:.0f} GiB, which leaves KV for {max_context} tokens."
         )
     host_bytes = installation.chips * installation.profile.host_memory_bytes / 2
     host_pages = installation.pages_in(

@@ -197,8 +197,8 @@ class Config(Section):
         for key in ("quantization", "kv_dtype"):
             if self.runner == "jax" and (value := getattr(self, key)) != "auto":
                 raise EkidenError(
-                    f"`{key}: {value}` is supported by `simulate`, `plan` and `runner: timed`, but not by the real "
-                    f"model. Set `{key}: auto`."
+                    f"`{key}: {value}` is supported by `simulate`, `plan` and `runner: timed`, "
+                    f"but not by the real model. Set `{key}: auto`."
                 )
 
     def worker_port(self, role: RoleName) -> int:

@@ -6,26 +6,23 @@ from collections.abc import Iterable
 from ekiden.scheduler.draft import Draft
 from ekiden.scheduler.sequence import Sequence
 
-# A prompt may wait until it has taken this many times its own work. So short ones pass long ones, but not for ever.
-STRETCH = 3
-_PATIENCE = 4
-_LATER_CATCH_UP = 0.25
+# Both count in a prompt's own work. So short prompts pass long ones, but not for ever.
+_STRETCH = 3  # how long a prompt should take, even if its target allows more
+_PATIENCE = 4  # how much longer one may take that cannot meet its target
 
 
 def order_prompts(prompts: list[Sequence], draft: Draft) -> list[Sequence]:
     """Smallest first while every deadline is safe, and otherwise by deadline. Batch prompts come last."""
-    if len(prompts) == 1 and prompts[0].overdue_s is not None:
-        return prompts
     work_s = {sequence: draft.remaining_s(sequence) for sequence in prompts}
     batch = [sequence for sequence in prompts if sequence.batch]
     others = [sequence for sequence in prompts if not sequence.batch]
     for sequence in others:
         if sequence.overdue_s is None and sequence.due_s == math.inf:
-            sequence.overdue_s = sequence.arrived_s + STRETCH * work_s[sequence]
+            sequence.overdue_s = sequence.arrived_s + _STRETCH * work_s[sequence]
     spare_s = _give_up_on_the_largest(others, work_s, draft.starts_s)
 
     def soon_s(sequence: Sequence) -> float:
-        return min(deadline_s(sequence), sequence.arrived_s + STRETCH * work_s[sequence])
+        return min(deadline_s(sequence), sequence.arrived_s + _STRETCH * work_s[sequence])
 
     full_step_s = draft.costs.prefill_s(0, draft.step_tokens, draft.step_tokens)
     return sorted(others, key=soon_s if spare_s > 2 * full_step_s else deadline_s) + batch
@@ -38,13 +35,14 @@ def deadline_s(prompt: Sequence) -> float:
 def slack_s(streams: Iterable[Sequence], step_s: float, now: float) -> float:
     """How long every stream can be held up and still meet its target.
 
-    TPOT is a mean, so a stream may fall behind if it catches up before it ends. That is by the length
-    of a short reply, and soon after that. A stream that is far behind is past helping.
+    TPOT is a mean, so a stream may fall behind if it catches up before it ends. It is unlikely to end
+    before it is as long as a short reply; after that it must keep to its schedule. One that is far
+    behind is past helping.
     """
     least_s = math.inf
     for stream in streams:
-        catch_up = max(stream.short_length - stream.length, _LATER_CATCH_UP * stream.short_reply)
-        slack_s = stream.due_s - now - step_s + catch_up * (stream.tpot_s - step_s)
+        catch_up = max(stream.short_length - stream.length, 0)
+        slack_s = stream.due_s - now - step_s + (catch_up and catch_up * (stream.tpot_s - step_s))
         if -stream.short_reply * step_s / 4 < slack_s < least_s:
             least_s = slack_s
     return max(0.0, least_s)

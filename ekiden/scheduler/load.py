@@ -26,8 +26,11 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
             work_s = costs.prefill_s(start, sequence.length - start, step_tokens)
             prefill_tokens += sequence.length - start
             prefill_s += work_s
-            # One that was given up on lets others pass until it has only the time that it needs.
-            can_wait = sequence.overdue_s is not None and sequence.overdue_s - now > 1.5 * work_s
+            # One that cannot meet its target lets others pass until it has only the time that it needs.
+            if sequence.overdue_s is None:
+                can_wait = now + work_s > sequence.due_s
+            else:
+                can_wait = sequence.overdue_s - now > 1.5 * work_s
             urgent_s += 0 if can_wait else work_s
     return Load(
         *load[:4],

@@ -36,6 +36,8 @@ class Roster:
             reservation = self._cache.reserve(
                 sequence.table, len(sequence.tokens), sequence.reusable, spare_pages=len(self.admitted)
             )
+            if reservation is Reservation.NO_ROOM and not sequence.batch:
+                self._preempt_batch(now)  # the next call finds the room
             if reservation is Reservation.MADE:
                 self._seat(sequence, now)
             if reservation is Reservation.NO_ROOM or not self._free_slots:
@@ -66,6 +68,10 @@ class Roster:
             self._free_slots.append(sequence.slot)
             sequence.slot = -1
             sequence.computed = 0
+
+    def _preempt_batch(self, now: float) -> None:
+        if victim := next(filter(_is_batch, reversed(self.admitted.values())), None):
+            self.requeue(victim, now)
 
     def _seat(self, sequence: Sequence, now: float) -> None:
         self.admitted[sequence.id] = self.waiting.pop(sequence.id)

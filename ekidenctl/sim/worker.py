@@ -37,7 +37,7 @@ class World(NamedTuple):
 
 
 class _Coast(NamedTuple):
-    """Steps in which only the streams advance. They are planned as one, once it is known how many there were."""
+    """Steps in which only streams advance. They are planned as one, once their number is known."""
 
     since_s: float
     step_s: float
@@ -93,7 +93,8 @@ class SimWorker:
 
     def _begin(self, now: float) -> None:
         runnable = self.scheduler.runnable()
-        if runnable and all(s.length - s.computed == 1 and not s.parks for s in runnable):
+        alike = len({sequence.batch for sequence in runnable}) == 1  # or some may sit a step out
+        if alike and all(s.length - s.computed == 1 and not s.parks for s in runnable):
             work = Work(len(runnable), 0, sum([sequence.length for sequence in runnable]))
             step_s = self._truth.step.step_s(work) * self._noise(_STEP_NOISE)
             to_first_end = min([sequence.request.sampling.seed - sequence.length for sequence in runnable])

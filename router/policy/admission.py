@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from ekiden.core.request import Pace
-from router.generation import JobError, Targets
+from router.generation import JobError
 from router.policy.fleet import Fleet
 from router.policy.flight import Flight
 from router.policy.pressure import Pressure
@@ -35,10 +35,8 @@ class Admission:
         self._shares = Shares(weights)
         self._waiting: dict[Flight, float] = {}  # and the last moment at which each can start
         self._unanswered: set[Flight] = set()  # here or on a worker
-        self._counts: dict[bool, Counter[str]] = {
-            False: Counter(),
-            True: Counter(),
-        }  # of those: batch, tenant
+        # Those, counted by tenant. Batch requests are counted apart, and so crowd out nobody.
+        self._counts: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
         self._pressure = Pressure()
         self._short_reply = float(Pace().short_reply)
         self._reply_s = 0.0  # how long a stream keeps its place, on average
@@ -63,10 +61,8 @@ class Admission:
         self._unanswered.add(flight)
         self._relax_impossible_tpot(flight)
         flight.short_reply = round(self._short_reply)
-        ahead = [
-            other for other in self._waiting if self._rank(other, now)[:2] <= self._rank(flight, now)[:2]
-        ]
-        yield from self._judge(flight, len(ahead), now)
+        rank = self._rank(flight, now)
+        yield from self._judge(flight, sum(self._rank(other, now) <= rank for other in self._waiting), now)
 
     def review(self, now: float) -> Iterator[Verdict]:
         """Call when room may have been freed, and often enough to see waits run out."""
@@ -87,7 +83,7 @@ class Admission:
 
     def finished(self, flight: Flight, now: float) -> None:
         reply_s = now - flight.first_token_s
-        self._reply_s += (reply_s - self._reply_s) * 0.02
+        self._reply_s += (reply_s - self._reply_s) * (0.02 if self._reply_s else 1)
         if flight.generated > 1:  # a running estimate of a quantile
             self._short_reply *= math.exp(0.1 * (_SHORT_SHARE - (flight.generated < self._short_reply)))
         self._policy.note_finished(flight, now)
@@ -98,8 +94,8 @@ class Admission:
         if route is None:
             yield flight, JobError("unavailable", "No worker is ready.")
             return
-        has_room = (route.fits and not ahead) or targets == Targets()
-        wait_s = 0.0 if has_room else self._turnover_s() * ahead
+        has_room = route.fits and not ahead
+        wait_s = 0.0 if has_room else self._turnover_s(flight) * (ahead + 0.5)
         spare_s = flight.arrived_s + self._allowed_s(flight, route, now) - now - route.ttft_s
         if spare_s <= wait_s and not flight.pardoned and self._pressure.take_pardon(flight, now):
             flight.pardoned = True
@@ -125,10 +121,8 @@ class Admission:
 
     def _allowed_s(self, flight: Flight, route: Route, now: float) -> float:
         """The longest TTFT at which the request is still served."""
-        allowed_s, idle_s = (
-            flight.job.targets.ttft_s * (1 - _TTFT_MARGIN),
-            flight.job.age_s + route.idle_ttft_s,
-        )
+        allowed_s = flight.job.targets.ttft_s * (1 - _TTFT_MARGIN)
+        idle_s = flight.job.age_s + route.idle_ttft_s
         if idle_s > allowed_s * (1 - _TTFT_MARGIN):
             allowed_s += idle_s  # it would be late on an idle cluster too
             flight.pardoned |= self._pressure.is_calm(flight, now)
@@ -143,9 +137,10 @@ class Admission:
     def _is_busy(self) -> bool:
         return any(worker.sequences for worker in self._fleet.ready())
 
-    def _turnover_s(self) -> float:
-        """The time from one stream's end to the next."""
-        return self._reply_s / max(1, sum(worker.load.streams for worker in self._fleet.ready()))
+    def _turnover_s(self, flight: Flight) -> float:
+        """The time from one stream's end to the next. Before any has ended, `flight` is taken to be typical."""
+        guess_s = min(flight.job.max_tokens, flight.short_reply) * min(flight.tpot_s, 1)
+        return (self._reply_s or guess_s) / max(1, sum(worker.load.streams for worker in self._fleet.ready()))
 
     def _relax_impossible_tpot(self, flight: Flight) -> None:
         """A target that even a lone stream misses must not give each stream a worker to itself."""

@@ -9,7 +9,7 @@ from ekiden.core.settings import RoleName
 from ekiden.cost.model import StepCosts, Work
 from router.policy.worker import Worker
 
-_STRAGGLER = 1.25  # a worker this much slower than its like really is slow
+_STRAGGLER = 1.15  # a worker this much slower than its like really is slow
 
 
 class Fleet:
@@ -33,7 +33,7 @@ class Fleet:
         self._vet()
 
     def pool_costs(self) -> None:
-        """Like workers get their mean prices. The differences are noise, which would outweigh a cached prefix."""
+        """Like workers get their mean prices, for their noise would outweigh a cached prefix."""
         pools = defaultdict(list)
         for worker in self.workers.values():
             pools[worker.role, worker.limits, worker.hello.costs.links].append(worker)

@@ -1,7 +1,9 @@
 """The placement policy: of the routes that meet a request's targets, the one that delays everyone least."""
 
+import math
 from typing import NamedTuple
 
+from router.generation import Targets
 from router.policy.ceiling import Ceiling
 from router.policy.fleet import Fleet
 from router.policy.flight import Flight
@@ -13,13 +15,11 @@ from router.policy.worker import Worker
 _REPLY_TOKENS = 256  # a reply's length is not known, so each is taken to have this many to come
 _TTFT_WEIGHT = 0.3  # a wait for the first token has more slack behind it than a pause in a stream
 _LINK_WEIGHT = 3  # a pull delays hand-offs on its links, and its copy pushes other pages out of the cache
-_BACKLOG_WEIGHT = 10  # for a prefill worker's time, when its queue is as long as the TTFT target
+_BACKLOG_WEIGHT = 20  # for a prefill worker's time, when its queue is as long as the TTFT target
 _HAND_OFF_WEIGHT = 1.4  # its pause falls on a stream with no slack yet, so it is weighed by a short reply
-_OVERLOAD = 1.05  # of the TPOT target: a step this long makes a stream move
-_SLACK_SHARE = (
-    0.2  # of the slack that streams gain, what goes to one waiting prompt; new streams take the rest
-)
-_BATCH_SHARE = 0.75  # of a worker's slots and pages, beyond which it gets no batch request
+_OVERLOAD = 1.05  # of the TPOT target: a step this long moves a stream, even while all have slack
+_SLACK_SHARE = 0.2  # of the slack that streams gain, what one waiting prompt can count on
+_BATCH_SHARE = 0.5  # of a worker's slots and pages, beyond which it gets no batch request
 
 
 class _Seat(NamedTuple):
@@ -69,14 +69,13 @@ class SloPolicy:
         for seat in (self._seat(w, flight) for w in self._fleet.ready("decode") if w is not home):
             supply = market.borrowed(seat.worker)
             options.append(_Option(seat.cost_s + _LINK_WEIGHT * supply.link_s, Route(supply, fits=seat.fits)))
-        return (
-            min(options, key=lambda option: (not option.route.fits, option.cost_s)).route if options else None
-        )
+        options.sort(key=lambda option: (not option.route.fits, option.cost_s))
+        return options[0].route if options else None
 
     def is_overloaded(self, worker: Worker) -> bool:
         load = worker.load
-        step_s = worker.costs.decode_s(load.streams, load.context)
-        return load.streams > 1 and step_s > load.tpot_s * _OVERLOAD
+        step_s = worker.own_costs.decode_s(load.streams, load.context)
+        return load.streams > 1 and step_s > load.tpot_s * (_OVERLOAD if load.slack_s else 1)
 
     def note_finished(self, flight: Flight, now: float) -> None:
         self._ceiling.note_finished(flight, now)
@@ -93,7 +92,9 @@ class SloPolicy:
         if flight.job.targets.batch:
             fits = fullness <= _BATCH_SHARE or not worker.sequences
             return _Seat(worker, step_s, tpot_s, fits, fullness * _REPLY_TOKENS * step_s)
-        fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and fullness <= 1)
+        # With no target to meet, a request may as well wait on the worker, which admits it the moment it can.
+        has_room = fullness <= 1 or flight.job.targets == Targets()
+        fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and has_room)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
         return _Seat(worker, step_s, tpot_s, fits, cost_s)
 
@@ -124,14 +125,12 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
     work_s += worker.costs.chunk_overhead_s(load.streams)
     queue_s = load.urgent_s + work_s
     if load.streams and queue_s > load.slack_s:
-        queue_s += (queue_s - load.slack_s) * (
-            1 / (_SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)) - 1
-        )
+        slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)
+        queue_s = load.slack_s + (queue_s - load.slack_s) / slack_per_s
     ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
-    # Streams that come while the prompt is computed are held up too, hence the half.
-    cost_s = (
-        seat.cost_s + _TTFT_WEIGHT * ttft_s + _LINK_WEIGHT * supply.link_s + (load.streams + 0.5) * work_s
-    )
+    # Streams that come meanwhile are held up too, and all the longer if no target protects them.
+    held_up = load.streams + (1 if seat.tpot_s < math.inf else 3)
+    cost_s = seat.cost_s + _TTFT_WEIGHT * ttft_s + _LINK_WEIGHT * supply.link_s + held_up * work_s
     total_s = work_s + _REPLY_TOKENS * seat.step_s / (load.streams + 1)
     return _Option(cost_s, Route(supply, None, seat.fits, ttft_s, supply.link_s + work_s, total_s))
 
@@ -160,12 +159,15 @@ def _remote(prefill: _Option, seat: _Seat, flight: Flight, market: PrefixMarket)
     last_chunk = min(missing, route.prefill.worker.limits.max_step_tokens)
     hand_off_s = max(link.pull_s(last_chunk), link.pull_s(missing) - route.work_s)
     hand_off_s += max(0, route.prefill.worker.sending_until_s - market.now - route.ttft_s)
-    link_s = history.link_s + link.pull_s(missing)
+    pause_weight = (
+        _HAND_OFF_WEIGHT * _REPLY_TOKENS / max(8, flight.short_reply) if flight.tpot_s < math.inf else 1
+    )
+    link_s = history.link_s + link.pull_s(max(1, route.prefill.tokens - history.tokens))  # new pages aside
     cost_s = (
         prefill.cost_s
         + seat.cost_s
         + _TTFT_WEIGHT * history.time_s
-        + hand_off_s * _REPLY_TOKENS * _HAND_OFF_WEIGHT / max(8, flight.short_reply)
+        + hand_off_s * pause_weight
         + _LINK_WEIGHT * link_s
     )
     total_s = route.work_s + _REPLY_TOKENS * seat.step_s / (worker.load.streams + 1)
@@ -181,7 +183,6 @@ def history_for(
     A pull that outlasts the prefill would pause the stream after its first token.
     """
     borrowed = market.borrowed(worker, lender)
-    computing = (
-        borrowed.lender and market.matches[borrowed.lender].held < market.matches[borrowed.lender].expected
-    )
+    match = market.matches[borrowed.lender or worker]
+    computing = match.held < match.expected
     return market.own(worker) if computing or borrowed.link_s < prefill_s / 2 else borrowed

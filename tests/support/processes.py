@@ -76,7 +76,7 @@ class Deployment:
         print(self.log())
 
     def start(self, *command, env=None):
-        """`command` is an `ekiden` subcommand, or `-m` and a module. It leads a process group, as in a shell."""
+        """`command` is an `ekiden` subcommand, or `-m` and a module. It leads its own process group."""
         program = sys.executable if command[0] == "-m" else EKIDEN
         environment = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"} | (env or {})
         with (self.folder / "log").open("a") as log:

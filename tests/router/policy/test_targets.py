@@ -1,0 +1,165 @@
+"""The policy's promises, on the real router and schedulers under a virtual clock."""
+
+from functools import partial
+
+import pytest
+
+from router.generation import Targets
+from tests.support.paper import PaperCluster
+
+SLO = {"ttft_ms": 2000, "tpot_ms": 10}
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return partial(PaperCluster, tmp_path, slo=SLO)
+
+
+def served(calls):
+    return [call for call in calls if call.progress and call.progress.finish]
+
+
+def share_attained(calls):
+    return sum(call.ttft_s <= 2 and call.tpot_s <= 0.01 for call in calls) / len(calls)
+
+
+def test_a_short_append_stays_with_its_history_and_a_large_one_goes_to_prefill(cluster):
+    one = cluster(decode=2)
+    first = one.ask(60_000, 100, conversation=5)
+    one.wait(10)
+    neighbours = [one.ask(1000, 3000), one.ask(1000, 3000)]
+    one.wait(2)
+    short = one.ask(60_500, 100, conversation=5)
+    one.wait(3)
+    large = one.ask(90_000, 100, conversation=5)
+    one.wait(40)
+    home = first.progress.decode_worker
+    assert (first.progress.prefill_worker, large.progress.prefill_worker) == ("prefill-0", "prefill-0")
+    assert (short.progress.prefill_worker, short.progress.decode_worker) == (home, home)
+    assert large.progress.cached_tokens > 59_000
+    assert max(call.longest_gap_s for call in neighbours) < 0.1
+
+
+@pytest.mark.parametrize("link_bytes_per_s", [4.5e9, 1e6])
+def test_a_prefix_is_pulled_only_if_that_beats_computing_it(cluster, link_bytes_per_s):
+    one = cluster(prefill=0, decode=2, profile={"dcn_bytes_per_s": link_bytes_per_s})
+    first = one.ask(30_000, 2, conversation=5)
+    one.wait(5)
+    one.fleet.workers[first.progress.decode_worker].state = "draining"
+    second = one.ask(30_100, 2, conversation=5)
+    one.wait(5)
+    assert second.progress.cached_tokens == (29_952 if link_bytes_per_s > 1e9 else 0)
+
+
+def test_prompts_on_a_decode_worker_take_only_its_streams_slack(cluster):
+    one = cluster(prefill=0)
+    streams = [one.ask(500, length) for length in (150, 400, 800)]
+    one.wait(0.3)
+    prompt = one.ask(40_000, 2, targets=Targets(ttft_s=60))
+    one.wait(30)
+    assert all(0.008 < stream.tpot_s <= 0.01 for stream in streams[:2])  # 6.6 ms if nothing else ran
+    assert max(stream.longest_gap_s for stream in streams) < 0.12
+    assert served([prompt])
+
+
+@pytest.mark.parametrize("slo", [SLO, {}])
+def test_short_prompts_pass_a_huge_one_which_still_finishes(cluster, slo):
+    one = cluster(slo=slo, prefill=0)
+    huge = one.ask(200_000, 1)
+    shorts = one.ask_steadily(6, 10, 300, 1)
+    one.ask_steadily(24, 10, 300, 1)
+    assert max(call.ttft_s for call in shorts) < 1.2  # a chunk takes up to 0.45 s
+    assert huge.ttft_s < 12  # 8.2 s alone
+
+
+def test_a_tight_deadline_passes_a_smaller_prompt_with_a_loose_one(cluster):
+    one = cluster(prefill=0)
+    loose = [one.ask(20_000, 1, targets=Targets(ttft_s=60)) for _ in range(1)]
+    one.wait(0.01)
+    tight = one.ask(40_000, 1, targets=Targets(ttft_s=2.3))
+    loose += [one.ask(20_000, 1, targets=Targets(ttft_s=60)) for _ in range(3)]
+    one.wait(10)
+    assert tight.ttft_s <= 2.3
+    assert len(served(loose)) == 4
+
+
+def test_overload_is_refused_quickly_while_the_admitted_attain_and_it_recovers_alone(cluster):
+    one = cluster()
+    calls = one.ask_steadily(60, 12, 2000, 400)  # three times what one decode worker can take
+    one.wait(40)
+    refused = [call for call in calls if call.error]
+    assert len(refused) > len(calls) / 2
+    assert {call.error.kind for call in refused} == {"overloaded"}
+    assert all(1 <= call.error.retry_after_s <= 60 for call in refused)
+    assert sum(call.last_s == call.sent_s for call in refused) > 0.75 * len(refused)
+    assert max(call.last_s - call.sent_s for call in refused) < 8
+    assert share_attained(served(calls)) >= 0.95
+    assert len(served(calls)) > 150
+
+    calm = one.ask_steadily(10, 1, 2000, 400)
+    one.wait(10)
+    assert share_attained(calm) == 1
+
+
+def test_an_idle_cluster_serves_whatever_the_targets(cluster):
+    one = cluster(slo={"ttft_ms": 1, "tpot_ms": 0.1})
+    for prompt_tokens in (1, 250_000):
+        call = one.ask(prompt_tokens, 50)
+        one.wait(30)
+        assert call.tokens == 50
+
+
+@pytest.mark.parametrize("lengths", [(2000, 400), (20_000, 2)], ids=["decode is full", "prefill is full"])
+def test_a_flooding_tenant_leaves_a_modest_one_its_share(cluster, lengths):
+    one, modest = cluster(), []
+    for round_ in range(60):
+        one.ask_steadily(2, 10, lengths[0], lengths[1] * (2 + round_ % 3) // 3, tenant="flood")
+        modest.append(one.ask(*lengths, tenant="modest"))
+    one.wait(20)
+    assert len(served(modest)) >= 0.9 * len(modest)
+
+
+def test_batch_requests_fill_an_idle_cluster_and_give_way(cluster):
+    one = cluster()
+    batch = [one.ask(2000, 1500, targets=Targets(batch=True)) for _ in range(200)]
+    one.wait(15)
+    assert sum(call.tokens > 0 for call in batch) > 100  # about 14 streams fit the interactive target
+    interactive = one.ask_steadily(10, 2, 2000, 200)
+    one.wait(200)
+    assert share_attained(interactive) == 1
+    assert len(served(batch)) == 200
+
+
+def test_streams_move_off_a_worker_that_would_miss_its_target(cluster):
+    one = cluster(prefill=0, decode=2)
+    calls = one.ask_steadily(3, 4, 1000, 6000)
+    slowed = one.workers["decode-0"]
+    slowed._truth = slowed._truth.scaled(1.5)  # its six streams would get 11.5 ms
+    one.wait(80)
+    assert any(len(call.workers) == 2 for call in calls)
+    assert max(call.tpot_s for call in calls) < 0.0105
+    assert {call.tokens for call in calls} == {6000}
+
+
+def test_an_agents_history_outlives_newer_prompts_that_came_only_once(cluster):
+    one = cluster(prefill=0, decode={"kv_cache_gib": 8, "host_cache_gib": 0}, slo={})  # about 110,000 tokens
+    for length in (40_000, 40_500):
+        one.ask(length, 2, conversation=5)
+        one.wait(3)
+    one.ask_steadily(30, 0.3, 30_000, 2)
+    back = one.ask(41_000, 2, conversation=5)
+    one.wait(3)
+    assert back.progress.cached_tokens == 40_448
+
+
+def test_the_split_follows_the_load_and_loses_no_stream(cluster):
+    pool = {"workers": 2, "min_workers": 1, "max_workers": 3}
+    one = cluster(prefill=pool, decode=pool, slo={"ttft_ms": 5000, "tpot_ms": 10})
+    one.start_balancing()
+    calls = one.ask_steadily(100, 3, 500, 1000)
+    assert len(one.fleet.ready("prefill")) == 1
+    calls += one.ask_steadily(200, 4, 20_000, 50)
+    assert len(one.fleet.ready("prefill")) == 3
+    one.wait(30)
+    assert all(call.tokens in (50, 1000) for call in calls if call.progress)
+    assert {call.error.kind for call in calls if call.error} <= {"overloaded"}
