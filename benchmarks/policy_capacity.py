@@ -10,6 +10,7 @@ With `--halves`, it tunes on the even conversations and reports the odd ones. Re
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -18,8 +19,8 @@ from ekidenctl.load.report import Report
 from ekidenctl.sim.run import OWN_POLICY
 
 TUNING_S = 120
-MEASURES = ("attainment", "cache_hit_rate", "ideal_cache_hit_rate", "ttft_p99_ms", "gap_p99_ms")
-MEASURES += ("end_to_end_p90_ms", "refused", "large_prefills_served")
+MEASURES = ["attainment", "cache_hit_rate", "ideal_cache_hit_rate", "ttft_p99_ms", "gap_p99_ms"]
+MEASURES += ["end_to_end_p90_ms", "refused", "large_prefills_served"]
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,14 @@ class Study:
                 show(f"{form}; ours is {self.ours.capacity / report.tokens_per_s_per_chip:.2f}x", report)
 
     def vary(self) -> None:
-        changes = [{"link": "grpc"}, {"link": "ici"}, {"context_cost": 0.5}, {"context_cost": 2}]
+        changes: list[dict[str, Any]] = [
+            {"link": "grpc"},
+            {"link": "ici"},
+            {"context_cost": 0.5},
+            {"context_cost": 2},
+        ]
         for change in changes:
-            setting = replace(self.setting, duration_s=TUNING_S, **change)  # type: ignore[arg-type]
+            setting = replace(self.setting, duration_s=TUNING_S, **change)
             reports = []
             for result in (self.rival, self.ours):
                 load = result.report.load * setting.context_cost**-0.3
@@ -96,10 +102,8 @@ class Study:
 def show(title: str, report: Report) -> None:
     values = {name: getattr(report, name) for name in MEASURES}
     measures = ", ".join(f"{name} {value:.4g}" for name, value in values.items() if value is not None)
-    print(
-        f"{title}\n    {report.tokens_per_s_per_chip:,.0f} tokens/s a chip at load {report.load:g}; {measures}",
-        flush=True,
-    )
+    served = f"{report.tokens_per_s_per_chip:,.0f} tokens/s a chip at load {report.load:g}"
+    print(f"{title}\n    {served}; {measures}", flush=True)
 
 
 def main(

@@ -1,4 +1,4 @@
-"""Simulated runs for policy_capacity.py: one setting, its results kept on disk, and the search for its best form."""
+"""Simulated runs for policy_capacity.py, kept on disk, and the search for a policy's best form."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -114,7 +114,7 @@ class Lab:
     def best_form(
         self, setting: Setting, start: Form, load: float | None = None, *, splits_only: bool = False
     ) -> tuple[Form, float]:
-        """Climbs from `start` to the form that serves most within targets, near its capacity. Gives that load too."""
+        """Climbs from `start` to the form that serves most within targets, at a load near its capacity."""
         load = _rounded(setting, load or estimate_load(_scenario(setting, start)))
         form = start
         for _ in range(6):

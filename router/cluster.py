@@ -96,13 +96,10 @@ class Cluster:
         self._act()
         return mailbox
 
-    def drain(self, worker_id: str) -> bool:
-        workers = [worker for worker in self._fleet.workers.values() if worker.id == worker_id]
-        for worker in workers:
-            worker.state = "draining" if worker.state == "ready" else worker.state
-        self._dispatcher.tick(monotonic())
-        self._act()
-        return bool(workers)
+    def drain(self, worker_id: str) -> None:
+        for worker in self._fleet.ready():
+            if worker.id == worker_id:
+                worker.state = "draining"
 
     def describe_workers(self) -> list[dict[str, object]]:
         return [

@@ -77,8 +77,8 @@ class Backend(Protocol):
     def generate(self, job: Job) -> Generation:
         """A refusal, like any failure, is raised by the generation."""
 
-    def drain(self, worker_id: str) -> bool:
-        """Move a worker's streams away, and give it no more. False if there is no such worker."""
+    def drain(self, worker_id: str) -> None:
+        """Move a worker's streams away, and give it no more."""
 
     def describe_workers(self) -> list[dict[str, object]]:
         """The rows of `/admin/cluster`."""

@@ -103,6 +103,6 @@ def _explain(detail: ErrorDetails) -> str:
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if detail["type"] in ("model_type", "dict_type"):
         message = "should be lines of `key: value`"
-    if isinstance(detail["input"], str) and keys[0] != "api_keys":
+    if isinstance(detail["input"], str) and keys[0] not in ("api_keys", "admin_key"):
         message += f", not {detail['input'][:80]!r}"
     return message

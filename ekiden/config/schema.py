@@ -118,6 +118,7 @@ class Config(Section):
     host: Text = "127.0.0.1"
     port: int = Field(default=8000, ge=1, le=65535)
     api_keys: dict[Text, Text] = {}
+    admin_key: Text | None = None
     max_queue: Count = 1024
     slo: Slo = Slo()
     classes: dict[Text, Slo] = {}

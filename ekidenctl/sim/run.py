@@ -96,16 +96,16 @@ class Run:
         if self._scenario.policy == OWN_POLICY:
             self.cluster.start_balancing()
         self._schedule(self._replay.begin())
-        while not self.recorder.done(self._now):
+        while not self.recorder.done(self.now):
             self._clock.run_until(self._clock.now + 1)
-            progress(min(1, self._now / self._scenario.window.end_s))
+            progress(min(1, self.now / self._scenario.window.end_s))
         chips, left_out = math.ceil(self.cluster.chips), self._replay.left_out
         return summarise(
-            self.recorder, self._scenario.targets, self._now, load=self._load, chips=chips, left_out=left_out
+            self.recorder, self._scenario.targets, self.now, load=self._load, chips=chips, left_out=left_out
         )
 
     @property
-    def _now(self) -> float:
+    def now(self) -> float:
         return self._clock.now - self._origin_s
 
     def _warm_up(self) -> None:
@@ -135,7 +135,7 @@ class Run:
             self._clock.at(self._origin_s + at_s, self._arrive, call)
 
     def _arrive(self, call: Call) -> None:
-        self._send(call, self.recorder.arrived(call, self._now))
+        self._send(call, self.recorder.arrived(call, self.now))
 
     def _send(self, call: Call, record: Record) -> None:
         # A retry is a new request to the router, though the client's clock has kept running.
@@ -149,7 +149,7 @@ class Run:
         return Job(call.prompt(), room, true_end, frozenset({STOP_TOKEN}), "", targets)
 
     def _hear(self, call: Call, record: Record, news: Progress | JobError, apart_s: float) -> None:
-        now = self._now
+        now = self.now
         if isinstance(news, Progress):
             self.recorder.tokens(record, now, len(news.tokens), apart_s)
             if not news.finish:

@@ -30,7 +30,8 @@ def describe_pools(scenario: Scenario) -> str:
     prefill, decode = scenario.config.prefill, scenario.config.decode
     if not prefill.workers:
         return f"{decode.workers} colocated (TP {decode.tensor_parallel})"
-    return f"{prefill.workers} prefill (TP {prefill.tensor_parallel}) + {decode.workers} decode (TP {decode.tensor_parallel})"
+    pools = {"prefill": prefill, "decode": decode}
+    return " + ".join(f"{pool.workers} {role} (TP {pool.tensor_parallel})" for role, pool in pools.items())
 
 
 def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) -> None:
@@ -40,7 +41,7 @@ def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) ->
     if best is None:
         lightest = runs[0]
         raise EkidenError(
-            f"No load meets the targets. At load {lightest.load:g}, {lightest.attainment or 0:.0%} of requests do: "
+            f"No load meets the targets. At load {lightest.load:g}, {lightest.attainment or 0:.0%} attain: "
             f"the median TTFT is {lightest.ttft_p50_ms} ms, and the median TPOT {lightest.tpot_p50_ms} ms."
         )
     what = "Simulated capacity" if load is None else "Simulated"

@@ -26,7 +26,8 @@ class Traffic:
         vocab_size, max_context = paper.info.identity.vocab_size, paper.info.limits.max_context
         replay = workload.replay(ReplaySettings(load, _SAMPLE_S, vocab_size, max_context, scale=scale))
         replay.warm_up()
-        order, calls = count(), []
+        order = count()
+        calls: list[Call] = []
         due = [(at_s, next(order), call) for at_s, call in replay.begin()]
         while due and (not calls or due[0][0] < _SAMPLE_S):
             at_s, _, call = heapq.heappop(due)

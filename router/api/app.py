@@ -23,8 +23,8 @@ from router.text.model_text import ModelText
 def create_app(backend: Backend, text: ModelText, config: Config, registry: CollectorRegistry) -> FastAPI:
     service = Service(backend, text, config.name, TargetRules(config), ApiMetrics(registry))
     app = FastAPI(title="Ekiden", openapi_url=None)  # FastAPI's documentation pages load outside assets
-    if config.api_keys:
-        app.add_middleware(RequireKey, api_keys=config.api_keys)
+    if config.api_keys or config.admin_key:
+        app.add_middleware(RequireKey, api_keys=config.api_keys, admin_key=config.admin_key)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     _add_model_routes(app, service)
@@ -83,8 +83,12 @@ def _add_operator_routes(app: FastAPI, service: Service, registry: CollectorRegi
 
     @app.post("/admin/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
-        if not service.backend.drain(worker_id):
+        workers = service.backend.describe_workers()
+        if all(worker["id"] != worker_id for worker in workers):
             raise ApiError(404, "not_found", f"There is no worker `{worker_id}`.")
+        if not any(w["id"] != worker_id and (w["role"], w["state"]) == ("decode", "ready") for w in workers):
+            raise ApiError(409, "last_worker", "No other decode worker is ready to take over.")
+        service.backend.drain(worker_id)
         return JSONResponse({"status": "draining"})
 
 

@@ -138,7 +138,7 @@ class Admission:
         return any(worker.sequences for worker in self._fleet.ready())
 
     def _turnover_s(self, flight: Flight) -> float:
-        """The time from one stream's end to the next. Before any has ended, `flight` is taken to be typical."""
+        """The time from one stream's end to the next. Until one has ended, `flight` is taken as typical."""
         guess_s = min(flight.job.max_tokens, flight.short_reply) * min(flight.tpot_s, 1)
         return (self._reply_s or guess_s) / max(1, sum(worker.load.streams for worker in self._fleet.ready()))
 

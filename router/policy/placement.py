@@ -75,7 +75,7 @@ class SloPolicy:
     def is_overloaded(self, worker: Worker) -> bool:
         load = worker.load
         step_s = worker.own_costs.decode_s(load.streams, load.context)
-        return load.streams > 1 and step_s > load.tpot_s * (_OVERLOAD if load.slack_s else 1)
+        return load.streams > 1 and step_s > load.tpot_s * (_OVERLOAD if 0 < load.slack_s < math.inf else 1)
 
     def note_finished(self, flight: Flight, now: float) -> None:
         self._ceiling.note_finished(flight, now)

@@ -85,7 +85,7 @@ class ScriptedBackend:
         return self.generations[-1]
 
     def describe_workers(self):
-        return [{"id": "decode-0", "state": "ready"}]
+        return [{"id": "decode-0", "role": "decode", "state": "ready"}]
 
     def all_closed(self):
         return all(generation.closed for generation in self.generations)

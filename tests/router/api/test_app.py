@@ -22,7 +22,9 @@ def test_an_unready_cluster_is_alive_and_says_why(api):
 
 
 def test_cluster(api):
-    assert api.http.get("/admin/cluster").json() == {"workers": [{"id": "decode-0", "state": "ready"}]}
+    assert api.http.get("/admin/cluster").json() == {
+        "workers": [{"id": "decode-0", "role": "decode", "state": "ready"}]
+    }
 
 
 @pytest.mark.parametrize(("path", "status"), [("/docs", 404), ("/redoc", 404), ("/v1/completions", 405)])
@@ -47,3 +49,13 @@ def test_keys_guard_every_route_but_the_probes_and_name_the_tenant():
             api.openai.api_key = key
             api.chat(user="mallory")
         assert [job.tenant for job in api.backend.jobs] == ["bob", "alice"]
+
+
+@pytest.mark.parametrize(
+    ("admin_key", "key", "status"),
+    [(None, "tenant's", 401), ("admin's", "tenant's", 401), ("admin's", "admin's", 409)],
+)
+def test_only_the_admin_may_drain_and_never_the_last_decode_worker(admin_key, key, status):
+    with serve({"tenant": "tenant's"}, admin_key=admin_key) as api:
+        reply = api.http.post("/admin/workers/decode-0/drain", headers={"authorization": f"Bearer {key}"})
+    assert reply.status_code == status
