@@ -38,15 +38,13 @@ class Fleet:
         for worker in self.workers.values():
             pools[worker.role, worker.limits, worker.hello.costs.links].append(worker)
         for pool in pools.values():
-            mean = StepCosts(
-                *(sum(prices) / len(pool) for prices in zip(*(w.own_costs for w in pool), strict=True))
-            )
+            mean = _mean_costs(pool)
+            alike = [worker for worker in pool if not _straggles(worker, mean)] or pool
+            mean = mean if len(alike) == len(pool) else _mean_costs(alike)
             for worker in pool:
-                work = Work(worker.load.streams, worker.load.prefill_tokens, worker.load.context)
-                straggles = worker.sequences and worker.own_costs.step_s(work) > _STRAGGLER * mean.step_s(
-                    work
-                )
-                worker.costs = worker.own_costs if straggles else mean
+                worker.costs = worker.own_costs
+            for worker in alike:
+                worker.costs = mean
 
     def _vet(self) -> None:
         identities = [worker.hello.info.identity for worker in self.workers.values()]
@@ -64,6 +62,18 @@ class Fleet:
                 worker.state = "incompatible"
             elif worker.state == "incompatible":
                 worker.state = "ready"
+
+
+def _mean_costs(workers: list[Worker]) -> StepCosts:
+    return StepCosts(
+        *(sum(prices) / len(workers) for prices in zip(*(w.own_costs for w in workers), strict=True))
+    )
+
+
+def _straggles(worker: Worker, usual: StepCosts) -> bool:
+    """An idle worker's prices may be stale, so it gets another chance."""
+    work = Work(worker.load.streams, worker.load.prefill_tokens, worker.load.context)
+    return worker.sequences > 0 and worker.own_costs.step_s(work) > _STRAGGLER * usual.step_s(work)
 
 
 def _flatten(identity: ModelIdentity) -> dict[str, object]:
