@@ -41,7 +41,8 @@ PROFILES = {
     # These two are only where a worker's own measurements start from.
     "gpu": Profile(1, 8, 80 * _GIB, 3350e9, 990e12, 1980e12, 400e9, 200e9, 3.00),
     "cpu": replace(
-        Profile(1, 1024, 8 * _GIB, 40e9, 300e9, 300e9, 5e9, 0, 0.10),
+        Profile(1, 1024, 8 * _GIB, 50e9, 400e9, 400e9, 5e9, 0, 0.10),
+        dense_efficiency=0.8,
         expert_efficiency=0.25,
         attention_efficiency=0.25,
     ),

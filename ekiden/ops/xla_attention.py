@@ -19,8 +19,8 @@ from ekiden.core.layout import CacheLayout
 from ekiden.ops.batch import Batch
 from ekiden.ops.xla_decode import MASKED, Softmax, Strips, attend_strips, pick, plan_strips
 
-_BLOCK_TOKENS = 128
-_TILE_QUERIES = 256
+_BLOCK_TOKENS = 256
+_TILE_QUERIES = 128  # the tail of a prompt costs a whole tile, however short it is
 _NO_ROW = 2**31 - 1  # past any pool, so a write to it is dropped
 
 

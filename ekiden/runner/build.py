@@ -41,8 +41,9 @@ def build_runner(
     identity = ModelIdentity(check_and_digest(checkpoint, split, layout.dtype), split.spec.vocab_size, layout)
     mesh = Mesh(np.array(devices), (MESH_AXIS,))
     steps = sorted(set(shapes(limits)))
-    narrow = steps[0].tokens == 1 and sizing.affords_narrow(settings, checkpoint, split, layout, devices)
-    programs = Programs(split, layout, limits, 1, mesh, settings.kernels, narrow)
+    decodes = steps[0].tokens == 1
+    narrow = decodes and sizing.affords_narrow(settings, checkpoint, split, layout, devices)
+    programs = Programs(split, layout, limits, 1, mesh, settings.kernels, decodes, narrow)
 
     use_cache(settings.compile_cache)
     check_kernel(programs.attention, split.spec.heads // split.devices, mesh.local_devices[0])

@@ -40,6 +40,7 @@ class Programs:
     pages: int
     mesh: Mesh | AbstractMesh
     kernels: Kernels = "auto"
+    decodes: bool = True  # whether any shape is meant for streams
     narrow: bool = False  # whether the weights have their bfloat16 copies
 
     @cached_property

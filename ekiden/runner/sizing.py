@@ -10,14 +10,14 @@ import numpy as np
 from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
-from ekiden.core.step import Limits
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import bytes_per_device
 from ekiden.models.sharding import Split
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
-_CPU_POOL_BYTES = GIB * 3 // 4
+_CPU_POOL_BYTES = GIB * 9 // 16
+_CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the length of its reply
 
 
 def affords_narrow(
@@ -45,7 +45,7 @@ def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequen
     weight_bytes = bytes_per_device(programs.split, layout.dtype, programs.narrow)
     most_pages = max(0, free_bytes - weight_bytes) // layout.page_bytes
     if programs.platform == "cpu" and settings.kv_cache_gib is None:
-        most_pages = min(most_pages, _cpu_pages(layout, programs.limits))
+        most_pages = min(most_pages, _cpu_pages(programs))
     frames = 2 * layout.frames_in_flight(programs.limits.max_step_tokens, most_pages)  # both ways
     return Budget(free_bytes, weight_bytes, frames * layout.frame_sizes[-1] * layout.page_bytes, page_bytes)
 
@@ -65,7 +65,7 @@ def fit_pool(settings: EngineSettings, programs: Programs, budget: Budget) -> Pr
     else:
         pages = max(budget.most_pages, least)
         if programs.platform == "cpu":
-            pages = min(pages, _cpu_pages(layout, limits))
+            pages = min(pages, _cpu_pages(programs))
     budget.require(pages)
     if pages == programs.pages and limits.max_context <= pages * layout.page_size:
         return programs
@@ -81,10 +81,12 @@ def host_pages(settings: EngineSettings, programs: Programs) -> int:
     return host_limit_bytes() // 2 // settings.engines_on_host // programs.layout.page_bytes
 
 
-def _cpu_pages(layout: CacheLayout, limits: Limits) -> int:
+def _cpu_pages(programs: Programs) -> int:
     """A CPU's memory is shared with whatever else runs there, so its pool does not take all of it.
 
     It holds at least one full context, and at most two for each sequence: one running, one cached.
     """
+    layout, limits = programs.layout, programs.limits
     context = layout.pages_for(limits.max_context)
-    return min(max(_CPU_POOL_BYTES // layout.page_bytes, context), 2 * context * limits.max_sequences)
+    pool_bytes = _CPU_POOL_BYTES if programs.decodes else _CPU_PROMPT_POOL_BYTES
+    return min(max(pool_bytes // layout.page_bytes, context), 2 * context * limits.max_sequences)

@@ -6,6 +6,11 @@ import psutil
 import pytest
 
 from ekiden.core.errors import EkidenError
+from ekiden.core.layout import CacheLayout
+from ekiden.core.settings import EngineSettings
+from ekiden.models.checkpoint import Checkpoint
+from ekiden.models.sharding import Split
+from ekiden.models.spec import read_spec
 from ekiden.runner import devices, sizing
 from ekiden.runner.memory import GIB, host_limit_bytes
 from tests.support.checkpoints import write_checkpoint
@@ -89,3 +94,22 @@ def test_missing_hardware_is_an_error(tmp_path, monkeypatch, hardware, tpu_chips
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
     with pytest.raises(EkidenError, match=complaint):
         devices.claim_devices(hardware, 9)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "devices", "engines_on_host", "wanted"),
+    [
+        ("qwen3", "float32", 1, 1, True),
+        ("qwen2", "float32", 1, 1, False),  # its checkpoint is float32
+        ("qwen3", "bfloat16", 1, 1, False),
+        ("qwen3", "float32", 2, 1, False),
+        ("qwen3", "float32", 1, 10**7, False),
+    ],
+)
+def test_narrow_matrices_are_kept_only_where_they_are_exact_and_affordable(
+    tmp_path, family, dtype, devices, engines_on_host, wanted
+):
+    folder = write_checkpoint(family, tmp_path)
+    settings = EngineSettings(str(folder), engines_on_host=engines_on_host)
+    split, layout = Split(read_spec(folder), devices), CacheLayout(2, 2, 16, 16, dtype)
+    assert sizing.affords_narrow(settings, Checkpoint(folder), split, layout, DEVICES[:devices]) is wanted
