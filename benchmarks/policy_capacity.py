@@ -14,8 +14,9 @@ from typing import Any
 
 import typer
 
-from benchmarks.policy_runs import ALWAYS_REMOTE, FAMILIES, WITHOUT, Form, Lab, Setting
+from benchmarks.policy_runs import ALWAYS_REMOTE, FAMILIES, WITHOUT, Form, Lab, Setting, neighbours, rounded
 from ekidenctl.load.report import Report
+from ekidenctl.sim.capacity import attains
 from ekidenctl.sim.run import OWN_POLICY
 
 TUNING_S = 120
@@ -43,9 +44,18 @@ class Study:
             if report := lab.capacity(setting, form, load):
                 self.results[family] = Result(form, report)
         self.ours = self.results[OWN_POLICY]
-        self.rival = max(
-            (r for name, r in self.results.items() if name != OWN_POLICY), key=lambda r: r.capacity
-        )
+        best = max(self.results.keys() - {OWN_POLICY}, key=lambda name: self.results[name].capacity)
+        self.rival = self.results[best] = self._second_chance(self.results[best])
+
+    def _second_chance(self, result: Result) -> Result:
+        """The best baseline, and it alone, may also try other splits on the very traffic that is reported."""
+        load = rounded(self.setting, 1.05 * result.report.load)
+        for form in neighbours(result.form, splits_only=True):
+            if attains(self.lab.run(self.setting, form, load)):
+                report = self.lab.capacity(self.setting, form, load)
+                if report and report.tokens_per_s_per_chip > result.capacity:
+                    result = Result(form, report)
+        return result
 
     def compare(self) -> None:
         for result in self.results.values():
@@ -72,7 +82,7 @@ class Study:
             reports = []
             for result in (self.rival, self.ours):
                 load = result.report.load * setting.context_cost**-0.3
-                form, load = self._tune(setting, result.form, load, splits_only="link" not in change)
+                form, load = self._tune(setting, result.form, load, splits_only=True)
                 if report := self.lab.capacity(setting, form, load):
                     reports.append(report.tokens_per_s_per_chip)
                     show(f"{change} {form} ({reports[-1] / reports[0]:.2f}x)", report)

@@ -115,39 +115,44 @@ class Lab:
         self, setting: Setting, start: Form, load: float | None = None, *, splits_only: bool = False
     ) -> tuple[Form, float]:
         """Climbs from `start` to the form that serves most within targets, at a load near its capacity."""
-        load = _rounded(setting, load or estimate_load(_scenario(setting, start)))
+        load = rounded(setting, load or estimate_load(_scenario(setting, start)))
         form = start
         for _ in range(6):
             tried: dict[Form, float] = {}
-            while form not in tried or any(other not in tried for other in _neighbours(form, splits_only)):
-                other = next(one for one in (form, *_neighbours(form, splits_only)) if one not in tried)
+            while form not in tried or any(other not in tried for other in neighbours(form, splits_only)):
+                other = next(one for one in (form, *neighbours(form, splits_only)) if one not in tried)
                 tried[other] = self.run(setting, other, load).tokens_per_s_within_targets
                 form = other if tried[other] > 1.005 * tried[form] else form
             attainment = self.run(setting, form, load).attainment or 0
             if 0.6 < attainment < 0.95:
                 break
-            load = _rounded(setting, load * (0.75 if attainment <= 0.6 else 1.15))
+            load = rounded(setting, load * (0.75 if attainment <= 0.6 else 1.15))
         return form, load
 
 
-def _rounded(setting: Setting, load: float) -> float:
+def rounded(setting: Setting, load: float) -> float:
     return (
         max(1, round(load)) if _workload(setting.workload, setting.half).closed_loop else float(f"{load:.3g}")
     )
 
 
-def _neighbours(form: Form, splits_only: bool) -> Iterator[Form]:
+def neighbours(form: Form, splits_only: bool) -> Iterator[Form]:
     for workers in (form.prefill_workers - 1, form.prefill_workers + 1, 0):
         if 0 <= workers < WORKERS:
             yield replace(form, prefill_workers=workers)
-    if form.policy == OWN_POLICY or splits_only:
+    if form.policy == OWN_POLICY:
+        return
+    if form.local_tokens:  # sending everything away takes another prefill worker, and keeping some one fewer
+        yield replace(
+            form, local_tokens=ALWAYS_REMOTE, prefill_workers=min(WORKERS - 1, form.prefill_workers + 1)
+        )
+    else:
+        yield replace(form, local_tokens=2048, prefill_workers=max(1, form.prefill_workers - 1))
+    if splits_only:
         return
     if form.prefill_workers:
         for local_tokens in (ALWAYS_REMOTE, 2048, 4096):
             yield replace(form, local_tokens=local_tokens)
-        yield replace(
-            form, local_tokens=ALWAYS_REMOTE, prefill_workers=min(WORKERS - 1, form.prefill_workers + 1)
-        )
     else:  # otherwise a decode worker's prompts are smaller than any of these
         for chunk_tokens in (2048, 8192, 16384):
             yield replace(form, chunk_tokens=chunk_tokens)
