@@ -143,23 +143,26 @@ class Pace(_message.Message):
 
     DUE_S_FIELD_NUMBER: _builtins.int
     TPOT_S_FIELD_NUMBER: _builtins.int
-    STREAMING_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    SHORT_REPLY_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     due_s: _builtins.float
     tpot_s: _builtins.float
-    streaming: _builtins.bool
+    generated: _builtins.int
+    short_reply: _builtins.int
     batch: _builtins.bool
     def __init__(
         self,
         *,
         due_s: _builtins.float = ...,
         tpot_s: _builtins.float = ...,
-        streaming: _builtins.bool = ...,
+        generated: _builtins.int = ...,
+        short_reply: _builtins.int = ...,
         batch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "due_s", b"due_s", "streaming", b"streaming", "tpot_s", b"tpot_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "due_s", b"due_s", "generated", b"generated", "short_reply", b"short_reply", "tpot_s", b"tpot_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
