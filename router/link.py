@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 
 import grpc
@@ -88,31 +89,31 @@ class Link:
         if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
             return
         self.tried = self.connected = True
-        writer = asyncio.create_task(self._write(call))
         try:
-            expected = 0
+            async with asyncio.TaskGroup() as tasks:  # so that a fault in writing is not silent
+                writer = tasks.create_task(self._write(call))
+                await self._read(news)
+                writer.cancel()
+        finally:
+            self.connected = False
+            self._listener.on_lost(self.address)
+            self._outbox.clear()
+
+    async def _read(self, news: AsyncIterator[worker_pb2.News]) -> None:
+        expected = 0
+        with suppress(grpc.aio.AioRpcError):
             async for message in news:
                 if message.report.number != expected:
                     log.warning("reports from %s were lost; connecting afresh", self.address)
                     return
                 expected += 1
                 self._listener.on_report(self.address, wire.decode_report(message.report))
-        finally:
-            writer.cancel()
-            self.connected = False
-            self._listener.on_lost(self.address)
-            self._outbox.clear()
 
     async def _write(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
-        try:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the call has ended, as `_read` learns too
             while True:
                 await self._has_mail.wait()
                 self._has_mail.clear()
-                while self._outbox:
-                    batch, self._outbox = (
-                        self._outbox[:_COMMANDS_PER_MESSAGE],
-                        self._outbox[_COMMANDS_PER_MESSAGE:],
-                    )
+                while batch := self._outbox[:_COMMANDS_PER_MESSAGE]:
+                    del self._outbox[:_COMMANDS_PER_MESSAGE]
                     await call.write(wire.encode_commands(batch))
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            return  # the call has ended, and the reader is told too
