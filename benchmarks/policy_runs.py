@@ -121,7 +121,9 @@ class Lab:
             tried: dict[Form, float] = {}
             while form not in tried or any(other not in tried for other in neighbours(form, splits_only)):
                 other = next(one for one in (form, *neighbours(form, splits_only)) if one not in tried)
-                tried[other] = self.run(setting, other, load).tokens_per_s_within_targets
+                report = self.run(setting, other, load)
+                # Leaving the large prompts unserved makes the rest look good, so that counts against a form.
+                tried[other] = report.tokens_per_s_within_targets * (report.large_prefills_served or 0)
                 form = other if tried[other] > 1.005 * tried[form] else form
             attainment = self.run(setting, form, load).attainment or 0
             if 0.6 < attainment < 0.95:

@@ -28,6 +28,7 @@ class Job:
     stop_tokens: frozenset[int]
     tenant: str = ""
     targets: Targets = Targets()
+    follows: bool = False  # a later choice of one request, which is admitted or refused with its first
     age_s: float = field(default=0, compare=False)  # since the request arrived, which is when its TTFT began
 
 

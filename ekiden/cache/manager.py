@@ -46,7 +46,7 @@ class CacheManager:
         """Give an empty table room for `length` tokens, sharing what it can of the first `reusable`."""
         hashes = table.hashes(0, reusable - reusable % self.layout.page_size)
         hits = self.device.find_run(hashes)
-        if len(hits) < len(hashes) and self._is_promised(hashes[len(hits)]):
+        if len(hits) < len(hashes) and self._is_promised(hashes[len(hits)], table):
             return Reservation.PROMISED
 
         # Making room must not push out the very pages that the sequence is about to use.
@@ -103,8 +103,8 @@ class CacheManager:
         del table.pages[:]
         table.published = 0
 
-    def _is_promised(self, page_hash: bytes) -> bool:
-        return any(page_hash in table.promised for table in self._promising)
+    def _is_promised(self, page_hash: bytes, to: PageTable) -> bool:
+        return any(page_hash in table.promised and table.dawdles <= to.dawdles for table in self._promising)
 
 
 def _appraise(pool: PagePool, chain: Sequence[int], worth: float) -> None:

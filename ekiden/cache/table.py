@@ -17,6 +17,7 @@ class PageTable:
         self.published = 0  # the first this many pages have their names
         self.worth = 0.0  # what its pages are appraised at; the least is evicted first
         self.promised: set[bytes] = set()
+        self.dawdles = False  # whether it may take so long over its promises that others should not wait
         self.computing = False  # whether the promised pages come from this worker's steps, or from a pull
 
     def hashes(self, first_page: int, length: int) -> list[bytes]:

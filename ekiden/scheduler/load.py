@@ -26,11 +26,12 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
             work_s = costs.prefill_s(start, sequence.length - start, step_tokens)
             prefill_tokens += sequence.length - start
             prefill_s += work_s
-            # One that cannot meet its target lets others pass until it has only the time that it needs.
+            # One that cannot meet its target lets a new prompt pass, if its last deadline is far enough off.
+            target_s = sequence.due_s - sequence.arrived_s
             if sequence.overdue_s is None:
-                can_wait = now + work_s > sequence.due_s
+                can_wait = work_s > target_s
             else:
-                can_wait = sequence.overdue_s - now > 1.5 * work_s
+                can_wait = sequence.overdue_s - now > 1.5 * work_s + (target_s if target_s < math.inf else 0)
             urgent_s += 0 if can_wait else work_s
     return Load(
         *load[:4],

@@ -26,6 +26,8 @@ class Roster:
 
     def admit(self, now: float) -> None:
         """A sequence gets room for all its known tokens at once, so prompts cannot deadlock half done."""
+        if not (self._free_slots or all(map(_is_batch, self.waiting.values()))):
+            self._preempt_batch(now)
         if not (self._free_slots and self.waiting):
             return
         for sequence in sorted(self.waiting.values(), key=_is_batch):

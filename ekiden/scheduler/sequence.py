@@ -42,7 +42,7 @@ class Sequence:
         self.streaming = pace.generated > 0
         self.short_reply = pace.short_reply
         self.short_length = self.length - pace.generated + pace.short_reply
-        self.batch = pace.batch
+        self.batch = self.table.dawdles = pace.batch
         self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
 
     @property

@@ -24,5 +24,5 @@ def reuse_freed_frames() -> None:
     """Have glibc keep freed blocks of a frame's size, ours, gRPC's and XLA's, rather than unmap each."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_TOP_PAD, 64 << 20)  # a thread's heap is this large, and is otherwise unmapped once empty

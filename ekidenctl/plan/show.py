@@ -80,7 +80,7 @@ def _draw(results: list[tuple[Scenario, Report, list[Report]]], price: float, ti
         axes.plot(*zip(*points, strict=True), marker="o", label=describe_pools(scenario))
     axes.set_title(title, parse_math=False)
     axes.set_xlabel("Tokens/s per user (median)")
-    axes.set_ylabel(f"Million tokens per dollar, at {price:.2f} a chip-hour")
+    axes.set_ylabel(f"Million tokens per dollar, at ${price:.2f} a chip-hour")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend(title="Each curve ends at its capacity")

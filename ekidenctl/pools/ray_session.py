@@ -16,6 +16,7 @@ def ray_session(address: str | None) -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # which would also probe cloud metadata addresses
     os.environ["RAY_DEDUP_LOGS"] = "0"
     if address is None:
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any busy process starves the workers)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps every port on loopback, on Linux too
     import ray
 

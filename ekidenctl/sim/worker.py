@@ -62,7 +62,6 @@ class SimWorker:
         self._last_step_s = 0.0
         self._pulls: dict[int, Process] = {}
         self._flows = {"in": 0, "out": 0, "host": 0}
-        self.pulled_tokens = {"host": 0, "peer": 0}
 
     def receive(self, command: Command) -> None:
         self._interrupt()
@@ -165,7 +164,6 @@ class SimWorker:
         finally:
             leases.release(lease_id)
             self._clock.at(self._clock.now, peer.wake)
-            self.pulled_tokens["host" if local else "peer"] += landed * self.scheduler.cache.layout.page_size
         self._pulls.pop(pull.id, None)
         self._interrupt()
         self.scheduler.pulls.end(pull.id, self._clock.now)

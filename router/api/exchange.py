@@ -88,7 +88,7 @@ class Exchange(Response):
             body, make_jobs, query, service.text, service.backend.max_context, tenant
         )
         age_s = time.monotonic() - self._arrival_s
-        jobs = [replace(job, targets=targets, age_s=age_s) for job in jobs]
+        jobs = [replace(job, targets=targets, age_s=age_s, follows=at > 0) for at, job in enumerate(jobs)]
         with closing(Reply(query, jobs, service.metrics)) as reply:
             reply.start(service.backend, service.text)
             first = await reply.next()  # until now, a failure can still set the status

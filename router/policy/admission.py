@@ -8,14 +8,13 @@ from typing import TypeAlias
 from ekiden.core.request import Pace
 from router.generation import JobError
 from router.policy.fleet import Fleet
-from router.policy.flight import Flight
+from router.policy.flight import TTFT_AIM, Flight
 from router.policy.pressure import Pressure
 from router.policy.route import Policy, Route
 from router.policy.shares import Shares
 
 Verdict: TypeAlias = tuple[Flight, Route | JobError]
 
-_TTFT_MARGIN = 0.1  # of the target, for errors of prediction
 _PARDON_FACTOR = 4  # times its TTFT target, for a request that is let off it
 _SHORT_SHARE = 0.07  # of replies, that count as short
 _RETRY_REPLIES = 2
@@ -41,17 +40,13 @@ class Admission:
         self._short_reply = float(Pace().short_reply)
         self._reply_s = 0.0  # how long a stream keeps its place, on average
 
-    @property
-    def queued(self) -> int:
-        return len(self._waiting)
-
     def arrive(self, flight: Flight, now: float) -> Iterator[Verdict]:
         job = flight.job
         counts = self._counts[job.targets.batch]
         if counts.total() >= self._max_queue and counts[job.tenant] * len(counts) >= self._max_queue:
             yield flight, JobError("overloaded", f"The queue is full: {counts.total()} requests are waiting.")
             return
-        if self._pressure.must_queue_again(flight, now):
+        if not job.follows and self._pressure.must_queue_again(flight, now):
             # It has missed its target already, and would take the place of a request that need not.
             if self._is_busy() and not self._pressure.take_turn():
                 yield flight, self._refusal(0)
@@ -62,15 +57,20 @@ class Admission:
         self._relax_impossible_tpot(flight)
         flight.short_reply = round(self._short_reply)
         rank = self._rank(flight, now)
-        yield from self._judge(flight, sum(self._rank(other, now) <= rank for other in self._waiting), now)
+        # One with a tighter TPOT waits for another kind of room, and is no reason to hold this one up.
+        ahead = sum(
+            self._rank(other, now) <= rank and other.tpot_s >= flight.tpot_s for other in self._waiting
+        )
+        yield from self._judge(flight, ahead, now)
 
     def review(self, now: float) -> Iterator[Verdict]:
         """Call when room may have been freed, and often enough to see waits run out."""
-        while self._waiting:
-            first = min(self._waiting, key=lambda flight: self._rank(flight, now))
+        no_room_s = 0.0  # the loosest TPOT for which there proved to be none
+        while hopeful := [flight for flight in self._waiting if flight.tpot_s > no_room_s]:
+            first = min(hopeful, key=lambda flight: self._rank(flight, now))
             yield from self._judge(first, 0, now)
             if first in self._waiting:
-                break
+                no_room_s = first.tpot_s
         for flight in [flight for flight, latest_s in self._waiting.items() if latest_s <= now]:
             yield from self._judge(flight, 0, now)
 
@@ -121,9 +121,11 @@ class Admission:
 
     def _allowed_s(self, flight: Flight, route: Route, now: float) -> float:
         """The longest TTFT at which the request is still served."""
-        allowed_s = flight.job.targets.ttft_s * (1 - _TTFT_MARGIN)
+        if flight.job.follows:
+            return math.inf
+        allowed_s = flight.job.targets.ttft_s * TTFT_AIM
         idle_s = flight.job.age_s + route.idle_ttft_s
-        if idle_s > allowed_s * (1 - _TTFT_MARGIN):
+        if idle_s > allowed_s * TTFT_AIM:
             allowed_s += idle_s  # it would be late on an idle cluster too
             flight.pardoned |= self._pressure.is_calm(flight, now)
         elif self._shares.must_yield(flight.job.tenant, now):

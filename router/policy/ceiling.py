@@ -1,5 +1,6 @@
 """How full a decode worker may be made."""
 
+import math
 from collections import deque
 
 from router.policy.flight import Flight
@@ -25,7 +26,7 @@ class Ceiling:
 
     def note_finished(self, flight: Flight, now: float) -> None:
         reply_s, allowed_s = now - flight.first_token_s, (flight.generated - 1) * flight.tpot_s
-        if not 0 < reply_s < allowed_s / _RANGE[0]:
+        if not 0 < reply_s < allowed_s / _RANGE[0] < math.inf:
             return  # no target, or a miss that no share in the range would have prevented
         self._would_do.append(flight.ceiling * allowed_s / reply_s)
         self._finished += 1

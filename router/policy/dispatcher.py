@@ -44,7 +44,6 @@ class Dispatcher:
         self._effects: list[Effect] = []
         self._legs = Legs(router_id, lambda worker, command: self._effects.append(Send(worker, command)))
         self._flights: dict[int, Flight] = {}
-        self.moves = 0
 
     def take_effects(self) -> list[Effect]:
         effects, self._effects = self._effects, []
@@ -204,7 +203,6 @@ class Dispatcher:
             if route and (urgently or route.fits):
                 flight.held = self._legs.open(flight, route.prefill, now, computes=False, decodes=True)
                 self._legs.start(flight.held, now)
-                self.moves += 1
 
     def _fail(self, flight: Flight, error: JobError) -> None:
         self._effects.append(Reply(flight.key, error))

@@ -12,6 +12,8 @@ from ekiden.core.runner import ModelIdentity
 from router.generation import Job
 from router.policy.worker import Worker
 
+TTFT_AIM = 0.9  # of the target; the rest is for errors of prediction
+
 
 @dataclass(eq=False, slots=True)
 class Leg:

@@ -28,9 +28,8 @@ class Legs:
             worker.book_pull(lender, supply.link_s, now)
 
         load = Load(waiting=1, pages_in_use=length // flight.page_size)
-        if computes:
-            worker.index.computing[leg.id] = flight.hashes(length)
         if computes and not flight.job.targets.batch:
+            worker.index.computing[leg.id] = flight.hashes(length)
             tokens = length - supply.tokens
             work_s = worker.costs.prefill_s(supply.tokens, tokens, worker.limits.max_step_tokens)
             urgent_s = work_s if now + work_s <= flight.due_s() else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from router.generation import Targets
 from router.policy.ceiling import Ceiling
 from router.policy.fleet import Fleet
-from router.policy.flight import Flight
+from router.policy.flight import TTFT_AIM, Flight
 from router.policy.prefix_market import PrefixMarket
 from router.policy.route import Route, Supply
 from router.policy.worker import Worker
@@ -58,7 +58,7 @@ class SloPolicy:
             prefill = min((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
             options += [_remote(prefill, seat, flight, market) for seat in seats]
 
-        time_left_s = flight.due_s() - now
+        time_left_s = flight.arrived_s + TTFT_AIM * flight.job.targets.ttft_s - now
         route = min([o for o in options if o.route.ttft_s <= time_left_s] or options, key=_cost).route
         return route._replace(idle_ttft_s=min(option.route.idle_ttft_s for option in options))
 
@@ -85,15 +85,16 @@ class SloPolicy:
         before_s = worker.costs.decode_s(load.streams, load.context)
         step_s = worker.costs.decode_s(load.streams + 1, load.context + length)
         tpot_s = min(load.tpot_s, flight.tpot_s)
-        fullness = max(
-            (worker.sequences + 1) / worker.limits.max_sequences,
-            (load.pages_in_use + length / flight.page_size) / worker.hello.info.pages,
-        )
+        sequences, tokens = worker.sequences, load.pages_in_use * flight.page_size
+        if not flight.job.targets.batch:  # then batch requests give way
+            sequences, tokens = load.streams, min(tokens, load.context)
+        pages = (tokens + length) / flight.page_size
+        fullness = max((sequences + 1) / worker.limits.max_sequences, pages / worker.hello.info.pages)
         if flight.job.targets.batch:
             fits = fullness <= _BATCH_SHARE or not worker.sequences
             return _Seat(worker, step_s, tpot_s, fits, fullness * _REPLY_TOKENS * step_s)
-        # With no target to meet, a request may as well wait on the worker, which admits it the moment it can.
-        has_room = fullness <= 1 or flight.job.targets == Targets()
+        # With no target to meet and no tenant to be fair to, a request may as well wait on the worker.
+        has_room = fullness <= 1 or (flight.job.targets == Targets() and not flight.job.tenant)
         fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and has_room)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
         return _Seat(worker, step_s, tpot_s, fits, cost_s)
@@ -108,6 +109,11 @@ def _work_s(supply: Supply, flight: Flight) -> float:
     return worker.costs.prefill_s(
         supply.tokens, len(flight.tokens) - supply.tokens, worker.limits.max_step_tokens
     )
+
+
+def _running_step_s(worker: Worker) -> float:
+    step_tokens = worker.limits.max_step_tokens
+    return min(worker.load.prefill_s, worker.costs.prefill_s(0, step_tokens, step_tokens))
 
 
 def _pull_or_recompute(worker: Worker, flight: Flight, market: PrefixMarket) -> tuple[Supply, float]:
@@ -127,6 +133,8 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
     if load.streams and queue_s > load.slack_s:
         slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)
         queue_s = load.slack_s + (queue_s - load.slack_s) / slack_per_s
+    if seat.tpot_s == math.inf:  # steps are then as long as on a prefill worker
+        queue_s += 2 * _running_step_s(worker)
     ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
     # Streams that come meanwhile are held up too, and all the longer if no target protects them.
     held_up = load.streams + (1 if seat.tpot_s < math.inf else 3)
@@ -137,12 +145,11 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
 
 def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
     supply, work_s = _pull_or_recompute(worker, flight, market)
-    load, step_tokens = worker.load, worker.limits.max_step_tokens
+    load = worker.load
     own_s = work_s + worker.costs.chunk_overhead_s(0)
-    running_step_s = min(load.prefill_s, worker.costs.prefill_s(0, step_tokens, step_tokens))
     # A prompt that is late anyway queues behind the others that are.
     ahead_s = load.prefill_s if work_s > flight.job.targets.ttft_s else load.urgent_s
-    ttft_s = max(supply.time_s, ahead_s) + running_step_s + own_s
+    ttft_s = max(supply.time_s, ahead_s) + _running_step_s(worker) + own_s
     # Of two that overlap, the shorter is what either waits for the other.
     cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
     cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, load.prefill_s / flight.job.targets.ttft_s))

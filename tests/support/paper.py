@@ -77,13 +77,14 @@ class PaperCluster(SimCluster):
         self._default = Targets.of(config.slo)
         self._conversations = iter(range(2, 200_000))
 
-    def ask(self, prompt_tokens, reply_tokens, conversation=None, tenant="", targets=None):
+    def ask(self, prompt_tokens, reply_tokens, conversation=None, tenant="", targets=None, follows=False):
         """Prompts of one conversation begin alike."""
         prompt = token_array([conversation or next(self._conversations) + 1000]) * prompt_tokens
         end, call = Sampling(seed=prompt_tokens + reply_tokens), Call(self.clock)
         room = self.max_context - prompt_tokens
         self.submit(
-            Job(prompt, room, end, frozenset({STOP_TOKEN}), tenant, targets or self._default), call.hear
+            Job(prompt, room, end, frozenset({STOP_TOKEN}), tenant, targets or self._default, follows),
+            call.hear,
         )
         return call
 

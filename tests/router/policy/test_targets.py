@@ -164,3 +164,58 @@ def test_the_split_follows_the_load_and_loses_no_stream(cluster):
     one.wait(30)
     assert all(call.tokens in (50, 1000) for call in calls if call.progress)
     assert {call.error.kind for call in calls if call.error} <= {"overloaded"}
+
+
+def test_a_request_does_not_wait_for_a_batch_prompt_that_shares_its_prefix(cluster):
+    one, batch = cluster(prefill=0), Targets(batch=True)
+    for _ in range(10):
+        one.ask(50_000, 1, targets=batch)
+    one.ask(3000, 1, conversation=5, targets=batch)
+    one.wait(0.5)
+    call = one.ask(3100, 2, conversation=5)
+    one.wait(40)
+    assert call.ttft_s < 1
+
+
+def test_batch_requests_give_up_their_slots(cluster):
+    one = cluster(prefill=0, decode={"max_sequences": 32}, slo={"ttft_ms": 2000})
+    for _ in range(16):
+        one.ask(100, 5000, targets=Targets(batch=True))
+    one.wait(2)
+    calls = [one.ask(100, 2000) for _ in range(30)]
+    one.wait(3)
+    assert max(call.ttft_s for call in calls) < 2
+
+
+def test_a_waiting_request_with_a_tight_tpot_holds_up_no_other(cluster):
+    one = cluster(slo={"ttft_ms": 2000, "tpot_ms": 30})
+    for _ in range(12):
+        one.ask(500, 8000, tenant="busy")
+    one.wait(1)
+    one.ask(500, 100, tenant="strict", targets=Targets(tpot_s=0.008))
+    calls = one.ask_steadily(10, 2, 500, 100, tenant="busy")
+    one.wait(5)
+    assert len(served(calls)) == 20
+
+
+def test_an_idle_cluster_serves_every_choice_of_one_request(cluster):
+    one = cluster()
+    calls = [one.ask(8000, 50, follows=choice > 0) for choice in range(32)]
+    one.wait(60)
+    assert len(served(calls)) == 32
+
+
+def test_with_only_a_ttft_target_the_admitted_meet_it_in_an_overload(cluster):
+    one = cluster(prefill=0, slo={"ttft_ms": 2000})
+    calls = one.ask_steadily(60, 10, 8000, 100)
+    one.wait(30)
+    assert sum(call.ttft_s <= 2 for call in served(calls)) >= 0.95 * len(served(calls)) > 150
+
+
+def test_tenants_share_fairly_with_no_targets(cluster):
+    one = cluster(decode={"max_sequences": 8}, slo={})
+    for _ in range(100):
+        one.ask(500, 300, tenant="flood")
+    call = one.ask(500, 300, tenant="modest")
+    one.wait(10)
+    assert call.ttft_s < 4
