@@ -102,7 +102,7 @@ def test_workers_and_a_router_run_without_ray(tmp_path, tiny):
         assert reply.headers["x-ekiden-prefill-worker"].startswith("prefill-")
         assert reply.headers["x-ekiden-decode-worker"].startswith("decode-")
         assert reply.parse().usage.completion_tokens == 8
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 512"):
             cluster.complete([5] * 5000, 1)
         for process in processes:
             process.terminate()

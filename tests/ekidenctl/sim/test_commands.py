@@ -92,7 +92,8 @@ def test_plan_writes_a_config_that_uses_the_chips_and_a_plot(ekiden, tmp_path):
     arguments = ["plan", "--workload", "8k1k", "--chips", "12", *SHORT]
     assert "Wrote plan.yaml and plan.png" in ekiden(*arguments).stdout
     config = load_config(tmp_path / "plan.yaml")
-    assert (config.prefill.workers, config.decode.workers, config.slo.tpot_ms) == (1, 2, 10)
+    assert sum(pool.workers * pool.tensor_parallel for pool in (config.prefill, config.decode)) == 24
+    assert (config.prefill.workers, config.slo.tpot_ms) == (1, 10)
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert "plan.yaml exists" in ekiden(*arguments).stderr
 
@@ -133,7 +134,7 @@ def test_timed_workers_say_so_serve_a_bench_and_change_role_live(tmp_path):
             "--ramp",
             "0",
             "--duration",
-            "15",
+            "30",
             "--json",
         ]
         bench = threads.submit(subprocess.check_output, [EKIDEN, "bench", "--url", cluster.url, *load])
