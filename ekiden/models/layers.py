@@ -6,7 +6,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ekiden.models.rope import Rotation, rotate
-from ekiden.models.sharding import MESH_AXIS, Split, join_shares, sum_shares
+from ekiden.models.sharding import MESH_AXIS, join_shares, sum_shares
+from ekiden.models.split import Split
 from ekiden.models.weights import AttentionBlock, FeedForwardBlock, Linear
 from ekiden.ops.matmul import matmul, narrow_matmul
 

@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
 
 from ekiden.models.checkpoint import Checkpoint
-from ekiden.models.sharding import MESH_AXIS, Split
+from ekiden.models.sharding import MESH_AXIS
+from ekiden.models.split import Split
 from ekiden.models.weights import Model, Tensor, Weight, describe
 
 _DIGEST_WHOLE_ELEMENTS = 1 << 16

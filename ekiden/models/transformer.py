@@ -8,7 +8,7 @@ import jax
 
 from ekiden.models import layers
 from ekiden.models.rope import Rotation, rotation_at
-from ekiden.models.sharding import Split
+from ekiden.models.split import Split
 from ekiden.models.weights import AttentionBlock, Layer, Model
 from ekiden.ops.attention import Attention
 from ekiden.ops.batch import Batch

@@ -9,8 +9,9 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from ekiden.models.sharding import DIVIDED_AXES, MESH_AXIS, Axis, Split
+from ekiden.models.sharding import MESH_AXIS
 from ekiden.models.spec import ModelSpec
+from ekiden.models.split import DIVIDED_AXES, Axis, Split
 
 Leaf = TypeVar("Leaf")
 

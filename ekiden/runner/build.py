@@ -15,9 +15,10 @@ from ekiden.core.step import Limits, StepShape
 from ekiden.cost.shape import read_shape
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import check_and_digest, load_weights
-from ekiden.models.sharding import MESH_AXIS, Split
+from ekiden.models.sharding import MESH_AXIS
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_spec
+from ekiden.models.split import Split
 from ekiden.ops.attention_check import check_kernel
 from ekiden.runner import sizing
 from ekiden.runner.compiler import Compiler, use_cache

@@ -15,7 +15,8 @@ from jax.stages import Lowered
 from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import Kernels
 from ekiden.core.step import Limits, StepShape
-from ekiden.models.sharding import MESH_AXIS, Split, join_shares
+from ekiden.models.sharding import MESH_AXIS, join_shares
+from ekiden.models.split import Split
 from ekiden.models.transformer import Pools, Transformer
 from ekiden.models.weights import Model, describe
 from ekiden.ops.attention import Attention, choose_attention

@@ -12,11 +12,11 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import bytes_per_device
-from ekiden.models.sharding import Split
+from ekiden.models.split import Split
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
-_CPU_POOL_BYTES = GIB * 9 // 16
+_CPU_POOL_BYTES = GIB // 2
 _CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the length of its reply
 
 

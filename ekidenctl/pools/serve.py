@@ -7,9 +7,9 @@ from pathlib import Path
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group, plan_groups
 from ekiden.console import run_until_signalled
-from ekiden.models.sharding import Split
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_spec
+from ekiden.models.split import Split
 from ekidenctl.pools.ray_session import ray_session
 from router.port import listen
 

@@ -8,8 +8,9 @@ from safetensors.numpy import load_file, save_file
 from ekiden.core.errors import EkidenError
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import check_and_digest, load_weights
-from ekiden.models.sharding import MESH_AXIS, Split
+from ekiden.models.sharding import MESH_AXIS
 from ekiden.models.spec import read_spec
+from ekiden.models.split import Split
 from tests.support.checkpoints import write_checkpoint
 from tests.support.runners import DEVICES
 

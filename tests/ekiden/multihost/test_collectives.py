@@ -4,8 +4,8 @@ from jax.sharding import use_abstract_mesh
 
 from ekiden.core.layout import CacheLayout
 from ekiden.core.step import Limits
-from ekiden.models.sharding import Split
 from ekiden.models.spec import read_spec
+from ekiden.models.split import Split
 from ekiden.multihost.collectives import Collective, lower_broadcast, lower_permute
 from ekiden.runner.programs import Programs
 from tests.support.checkpoints import write_checkpoint

@@ -9,8 +9,8 @@ from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.models.checkpoint import Checkpoint
-from ekiden.models.sharding import Split
 from ekiden.models.spec import read_spec
+from ekiden.models.split import Split
 from ekiden.runner import devices, sizing
 from ekiden.runner.memory import GIB, host_limit_bytes
 from tests.support.checkpoints import write_checkpoint

@@ -12,8 +12,8 @@ import pytest
 
 from ekiden.core.layout import CacheLayout
 from ekiden.core.step import Limits, StepShape
-from ekiden.models.sharding import Split
 from ekiden.models.spec import ModelSpec, Rope
+from ekiden.models.split import Split
 from ekiden.runner.programs import Programs
 from tests.support.tpu import CHIPS, tpu_mesh
 
