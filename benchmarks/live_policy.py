@@ -78,7 +78,8 @@ def behind_peer(program: Path, keys: Mapping[str, Any]) -> Iterator[int]:
             "--prometheus-port",
             str(free_port()),
         ]
-        command = [str(program), *listen, "--policy", "cache_aware", "--worker-urls", *urls]
+        verb = ["launch"] if program.name == "sglang-router" else []
+        command = [str(program), *verb, *listen, "--policy", "cache_aware", "--worker-urls", *urls]
         stack.enter_context(running(command, port, "/readiness"))
         yield port
 
