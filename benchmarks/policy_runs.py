@@ -133,9 +133,7 @@ class Lab:
 
 
 def rounded(setting: Setting, load: float) -> float:
-    return (
-        max(1, round(load)) if _workload(setting.workload, setting.half).closed_loop else float(f"{load:.3g}")
-    )
+    return _workload(setting.workload, setting.half).rounded(load)
 
 
 def neighbours(form: Form, splits_only: bool) -> Iterator[Form]:

@@ -29,16 +29,16 @@ class Mailbox:
     def __init__(self, close: Callable[[], None]) -> None:
         self.close = close
         self._progress: Progress | None = None
+        self._tokens: list[int] = []
         self._error: JobError | None = None
         self._arrived = asyncio.Event()
 
     def put(self, news: Progress | JobError) -> None:
         if isinstance(news, JobError):
             self._error = news
-        elif self._progress:
-            self._progress = news._replace(tokens=[*self._progress.tokens, *news.tokens])
         else:
             self._progress = news
+            self._tokens += news.tokens
         self._arrived.set()
 
     async def next(self) -> Progress:
@@ -47,7 +47,8 @@ class Mailbox:
                 raise self._error
             self._arrived.clear()
             await self._arrived.wait()
-        progress, self._progress = self._progress, None
+        progress = self._progress._replace(tokens=self._tokens)
+        self._progress, self._tokens = None, []
         return progress
 
 

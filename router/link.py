@@ -110,9 +110,8 @@ class Link:
                 self._listener.on_report(self.address, wire.decode_report(message.report))
 
     async def _write(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
-        with suppress(
-            grpc.aio.AioRpcError, asyncio.InvalidStateError
-        ):  # the call has ended, as `_read` learns too
+        # Either error means that the call has ended, as `_read` learns too.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
                 await self._has_mail.wait()
                 self._has_mail.clear()

@@ -72,10 +72,8 @@ def _read(path: Path) -> tuple[yaml.Node | None, dict[str, Any]]:
     if not isinstance(values, dict):
         raise EkidenError(f"{path}, line 1: a config is lines of `key: value`, with a space after the colon")
     # An empty section, as when its lines are commented out, keeps its default.
-    return root, {key: value for key, value in values.items() if value is not None or key not in _KEYS}
-
-
-_KEYS = Config.model_fields
+    known = Config.model_fields
+    return root, {key: value for key, value in values.items() if value is not None or key not in known}
 
 
 def _line_of(node: yaml.Node | None, keys: KeyPath) -> int:

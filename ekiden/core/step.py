@@ -27,6 +27,15 @@ class StepShape(NamedTuple):
         return self.tokens == self.sequences < limits.max_step_tokens
 
 
+def smallest_shape(shapes: Sequence[StepShape], limits: Limits, tokens: int, sequences: int) -> StepShape:
+    """The one that a plan is padded to. `shapes` are in order."""
+    for shape in shapes:
+        holds = tokens <= shape.tokens and sequences <= shape.sequences
+        if holds and (tokens == sequences or not shape.decodes_only(limits)):
+            return shape
+    raise ValueError(f"No compiled shape holds {tokens} tokens of {sequences} sequences.")
+
+
 class Span(NamedTuple):
     """One sequence's part of a step: compute the KV of positions `start` to `start + length`."""
 

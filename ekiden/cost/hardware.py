@@ -1,4 +1,4 @@
-"""Hardware profiles. The chips' figures are Google's; docs/cost-model.md says where the rest come from."""
+"""Hardware profiles. The chips' figures are Google's; docs/simulation.md says where the rest come from."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,6 @@ _GIB = 1 << 30
 @dataclass(frozen=True, slots=True)
 class Profile:
     devices_per_chip: int
-    chips_per_host: int
     memory_bytes: float  # of a chip, as are the rates below
     memory_bytes_per_s: float
     flops: float  # in bfloat16
@@ -32,16 +31,14 @@ class Profile:
     pull_latency_s: float = 3e-3
 
 
-_TPU_V7 = Profile(2, 4, 192 * _GIB, 7380e9, 2307e12, 4614e12, 100e9, 240e9, 2.00)
-
 PROFILES = {
-    "tpu-v7": _TPU_V7,
-    "tpu-v6e": Profile(1, 4, 32 * _GIB, 1638e9, 918e12, 920e12, 90e9, 180e9, 1.22),
-    "tpu-v5e": Profile(1, 4, 16 * _GIB, 820e9, 197e12, 197e12, 45e9, 48e9, 0.54, dcn_bytes_per_s=3e9),
+    "tpu-v7": Profile(2, 192 * _GIB, 7380e9, 2307e12, 4614e12, 100e9, 240e9, 2.00),
+    "tpu-v6e": Profile(1, 32 * _GIB, 1638e9, 918e12, 920e12, 90e9, 180e9, 1.22),
+    "tpu-v5e": Profile(1, 16 * _GIB, 820e9, 197e12, 197e12, 45e9, 48e9, 0.54, dcn_bytes_per_s=3e9),
     # These two are only where a worker's own measurements start from.
-    "gpu": Profile(1, 8, 80 * _GIB, 3350e9, 990e12, 1980e12, 400e9, 200e9, 3.00),
+    "gpu": Profile(1, 80 * _GIB, 3350e9, 990e12, 1980e12, 400e9, 200e9, 3.00),
     "cpu": replace(
-        Profile(1, 1024, 8 * _GIB, 50e9, 400e9, 400e9, 5e9, 0, 0.10),
+        Profile(1, 8 * _GIB, 50e9, 400e9, 400e9, 5e9, 0, 0.10),
         dense_efficiency=0.8,
         expert_efficiency=0.25,
         attention_efficiency=0.25,

@@ -1,6 +1,5 @@
 """Reading parts of tensors from a folder of safetensors."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ekiden.core.errors import EkidenError
+from ekiden.models.source import listed_shards
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -56,9 +56,9 @@ class Checkpoint:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if index.is_file():
-        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    if (shards := listed_shards(folder)) is not None:
+        return [folder / name for name in shards]
+    single = folder / "model.safetensors"
     return [single] if single.is_file() else sorted(folder.glob("*.safetensors"))
 
 

@@ -93,13 +93,14 @@ def _missing(folder: Path, weights: bool) -> str | None:
         return "config.json"
     if not any(folder.glob("*.safetensors")):
         return "safetensors weights"
-    return next((shard for shard in _shards(folder) if not (folder / shard).is_file()), None)
+    return next((shard for shard in listed_shards(folder) or [] if not (folder / shard).is_file()), None)
 
 
-def _shards(folder: Path) -> list[str]:
+def listed_shards(folder: Path) -> list[str] | None:
+    """The files that the index of weights names, if there is an index."""
     index = folder / _WEIGHT_INDEX
     if not index.is_file():
-        return []
+        return None
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError) as error:

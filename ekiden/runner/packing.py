@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ekiden.core.request import Sampling
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import Limits, Span, StepPlan, StepShape
+from ekiden.core.step import Limits, Span, StepPlan, StepShape, smallest_shape
 from ekiden.ops.batch import Batch
 from ekiden.ops.sampling import Draws
 
@@ -77,7 +77,7 @@ class Packer:
         if plan.steps > 1 and any(span.length != 1 or span.sampling is None for span in spans):
             raise ValueError("In a plan of several steps, every span must sample and be one token long.")
         _check_ids("slot", [span.slot for span in spans], self.info.limits.max_sequences)
-        shape = self._smallest_shape(sum(span.length for span in spans), len(spans))
+        shape = smallest_shape(self.shapes, self.info.limits, sum(span.length for span in spans), len(spans))
         steps: list[PackedStep] = []
         for _ in range(plan.steps):
             if steps:
@@ -94,13 +94,6 @@ class Packer:
             raise ValueError(f"A frame has one of {sizes} pages, not {len(pages)}.")
         _check_ids("page", pages, self.info.pages)
         return np.array(pages, np.int32)
-
-    def _smallest_shape(self, tokens: int, sequences: int) -> StepShape:
-        for shape in self.shapes:
-            holds = tokens <= shape.tokens and sequences <= shape.sequences
-            if holds and (tokens == sequences or not shape.decodes_only(self.info.limits)):
-                return shape
-        raise ValueError(f"No compiled shape holds {tokens} tokens of {sequences} sequences.")
 
     def _padding(self, shape: StepShape) -> Ints:
         table_pages = self.info.identity.layout.pages_for(self.info.limits.max_context)

@@ -54,9 +54,8 @@ class Roster:
         """Take a sequence's pages away. It will find in the cache, or recompute, what they held."""
         self.remove(sequence, now)
         if not (sequence.held or sequence.parks):
-            self._pulls.say_ready(
-                sequence
-            )  # or its source would hold pages for it, and two pools could deadlock
+            # Otherwise its source would hold pages for it, and two pools could deadlock.
+            self._pulls.say_ready(sequence)
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 

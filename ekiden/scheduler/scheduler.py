@@ -188,8 +188,7 @@ class Scheduler:
             else:
                 sequence.streaming, sequence.due_s = True, ends_s + sequence.tpot_s
             sequence.overdue_s = None
-        if sequence.owes_ready:
-            self.pulls.say_ready(sequence)
+        self.pulls.say_ready(sequence)
         if length > 1 or sequence.parks:
             self._publish(sequence)
         return span

@@ -27,11 +27,11 @@ class TimedRunner:
         self._costs = costs
         self._shapes = sorted(shapes)
         self._vocabulary = _ORDINARY_TOKENS[: max(1, info.identity.vocab_size - _ORDINARY_TOKENS.start)]
-        self.free_s = 0.0
+        self._free_s = 0.0
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
-        step_s = self._costs.step_s(work_of(plan, self._shapes))
-        ends_s = self.free_s = max(self.free_s, time.monotonic()) + plan.steps * step_s
+        step_s = self._costs.step_s(work_of(plan, self._shapes, self.info.limits))
+        ends_s = self._free_s = max(self._free_s, time.monotonic()) + plan.steps * step_s
 
         def result() -> StepResult:
             tokens = [self._sample(span, plan.steps) for span in plan.spans]

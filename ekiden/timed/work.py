@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from ekiden.core.step import StepPlan, StepShape
+from ekiden.core.step import Limits, StepPlan, StepShape, smallest_shape
 from ekiden.cost.model import Work, attention_pairs
 
 
-def work_of(plan: StepPlan, shapes: Sequence[StepShape]) -> Work:
+def work_of(plan: StepPlan, shapes: Sequence[StepShape], limits: Limits) -> Work:
     """For one of the plan's steps. `shapes` are in order."""
     streams = tokens = context = 0
     pairs = 0.0
@@ -18,6 +18,5 @@ def work_of(plan: StepPlan, shapes: Sequence[StepShape]) -> Work:
             tokens += span.length
             pairs += attention_pairs(span.start, span.length)
     if tokens:
-        holding = [s for s in shapes if s.tokens >= streams + tokens and s.sequences >= len(plan.spans)]
-        tokens = next((s for s in holding if s.tokens > s.sequences), holding[-1]).tokens - streams
+        tokens = smallest_shape(shapes, limits, streams + tokens, len(plan.spans)).tokens - streams
     return Work(streams, tokens, context, pairs)

@@ -49,9 +49,8 @@ def run_worker(roles: list[RoleName], options: Options, parts: Parts) -> None:
     site = Site(
         options.host,
         dict(zip(members, ports, strict=True)),
-        max(
-            len(roles), 2 if config.prefill.workers else 1
-        ),  # the other role may well be started beside this one
+        # The other role may well be started beside this one.
+        max(len(roles), 2 if config.prefill.workers else 1),
         options.host_index or 0,
         options.coordinator or "",
     )

@@ -34,9 +34,8 @@ def _coding_agent(random: Random) -> Conversation:
     runs = [Run(length, 0)]
     turns: list[Turn] = []
     for number in range(1, 3 + draw(38, 0.95, 400)):
-        think_s = (
-            draw(150, 1.2, 3600) if random.random() < 0.22 else draw(8, 0.8, 3600)
-        )  # a person, or a tool
+        waits_for_person = random.random() < 0.22  # otherwise for a tool
+        think_s = draw(150, 1.2, 3600) if waits_for_person else draw(8, 0.8, 3600)
         turns.append(Turn(Shape(length, draw(220, 1.15, 16_000), tuple(runs)), think_s if turns else 0))
         kept = length
         if length > random.uniform(160_000, 1_000_000) or length > 235_000:  # the history is summarised

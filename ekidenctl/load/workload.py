@@ -27,6 +27,10 @@ class Workload:
         """Whether load counts live agents or clients. If not, it is a multiple of the recorded rate."""
         return bool(self.trace.conversations)
 
+    def rounded(self, load: float) -> float:
+        """Whole agents or clients, or a multiple to three digits."""
+        return max(1, round(load)) if self.closed_loop else float(f"{load:.3g}")
+
     def replay(self, settings: ReplaySettings) -> Replay:
         for option, value in (("--load", settings.load), ("--scale", settings.scale)):
             if not 0 < value < math.inf:

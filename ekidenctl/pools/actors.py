@@ -21,9 +21,8 @@ class _Actor:
     def _launch(self, server: Coroutine[Any, Any, None]) -> None:
         self._ended: Future[Any] = Future()
 
-        async def run() -> (
-            None
-        ):  # it reports before the loop closes, which waits for threads that may be stuck
+        async def run() -> None:
+            """Reports before the loop closes, which waits for threads that may be stuck."""
             try:
                 await server
                 self._ended.set_result(None)

@@ -56,24 +56,26 @@ def _dynamo(overlap_weight: float) -> Rule:
 
 def _llm_d(candidates: list[Candidate]) -> list[float]:
     queues = [c.worker.sequences for c in candidates]
-    spread = max(queues) - min(queues) or 1
+    shortest = min(queues)
+    spread = max(queues) - shortest or 1
     return [
         -3 * c.cached / c.prompt_tokens
-        + 2 * (queue - min(queues)) / spread
+        + 2 * (queue - shortest) / spread
         + 2 * c.worker.load.pages_in_use / c.worker.hello.info.pages
         for c, queue in zip(candidates, queues, strict=True)
     ]
 
 
 def _llm_d_sticky(backlog_limit_s: float) -> Rule:
-    def rule(candidates: list[Candidate]) -> list[float]:
-        def stays(c: Candidate) -> bool:
-            return c.cached >= 0.8 * c.prompt_tokens and c.worker.load.prefill_s <= backlog_limit_s
+    def stays(c: Candidate) -> bool:
+        return c.cached >= 0.8 * c.prompt_tokens and c.worker.load.prefill_s <= backlog_limit_s
 
+    def rule(candidates: list[Candidate]) -> list[float]:
+        any_stays = any(map(stays, candidates))
         # Among equals, the fewest streams: the published rule leaves ties open.
         return [
             c.worker.load.prefill_tokens + c.uncached + c.worker.sequences
-            if stays(c) or not any(map(stays, candidates))
+            if stays(c) or not any_stays
             else float("inf")
             for c in candidates
         ]
@@ -109,7 +111,7 @@ class BaselinePolicy:
         worker = self._pick(prefillers, flight, market).worker
         # It may read the history from the decode worker, and that one from it.
         supply = market.borrowed(worker, decode.worker)
-        work_s = worker.costs.prefill_s(supply.tokens, length - supply.tokens, worker.limits.max_step_tokens)
+        work_s = worker.prefill_s(supply.tokens, length)
         return Route(supply, history_for(decode.worker, work_s, market, lender=worker))
 
     def new_home(self, flight: Flight, now: float) -> Route | None:

@@ -38,14 +38,13 @@ def find_capacity(
     run: Callable[[Scenario, float], Report] | None = None,
 ) -> Capacity:
     """Strides out from a first guess until one load attains and another does not, then closes in."""
-    whole = scenario.workload.closed_loop
-    least = 1 if whole else 0.01
+    least = 1 if scenario.workload.closed_loop else 0.01
     runs: dict[float, Report] = {}
     low: Report | None = None
     high: Report | None = None
     load, stride = first_load or estimate_load(scenario), _FIRST_STRIDE
     while len(runs) < _MOST_RUNS:
-        load = max(least, round(load) if whole else float(f"{load:.3g}"))
+        load = max(least, scenario.workload.rounded(load))
         if load in runs:
             if low and high:
                 break

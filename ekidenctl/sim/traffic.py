@@ -25,7 +25,6 @@ class Traffic:
         load = _SAMPLE_AGENTS if workload.closed_loop else 1
         vocab_size, max_context = paper.info.identity.vocab_size, paper.info.limits.max_context
         replay = workload.replay(ReplaySettings(load, _SAMPLE_S, vocab_size, max_context, scale=scale))
-        replay.warm_up()
         order = count()
         calls: list[Call] = []
         due = [(at_s, next(order), call) for at_s, call in replay.begin()]

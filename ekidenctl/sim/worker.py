@@ -101,7 +101,8 @@ class SimWorker:
             self._coast = coast = _Coast(now, step_s, steps)
             self._clock.at(now + steps * step_s, lambda: self._interrupt() if self._coast is coast else None)
         elif plan := self.scheduler.plan(now):
-            step_s = self._truth.step.step_s(work_of(plan, self._shapes)) * self._noise(_STEP_NOISE)
+            work = work_of(plan, self._shapes, self.hello.info.limits)
+            step_s = self._truth.step.step_s(work) * self._noise(_STEP_NOISE)
             self._run(plan, now, step_s)
 
     def _interrupt(self) -> None:

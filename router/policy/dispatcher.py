@@ -145,7 +145,7 @@ class Dispatcher:
 
     def _on_output(self, leg: Leg, output: Output, now: float) -> None:
         flight, status = leg.flight, output.status
-        if status > Status.PARKED:
+        if status.final:
             self._legs.forget(leg)
             if kind := _ERRORS.get(status):
                 self._fail(flight, JobError(kind, f"Worker {leg.worker.id}: {output.error}."))

@@ -30,10 +30,9 @@ class Legs:
         load = Load(waiting=1, pages_in_use=length // flight.page_size)
         if computes and not flight.job.targets.batch:
             worker.index.computing[leg.id] = flight.hashes(length)
-            tokens = length - supply.tokens
-            work_s = worker.costs.prefill_s(supply.tokens, tokens, worker.limits.max_step_tokens)
+            work_s = worker.prefill_s(supply.tokens, length)
             urgent_s = work_s if now + work_s <= flight.due_s() else 0
-            load = load._replace(prefill_tokens=tokens, prefill_s=work_s, urgent_s=urgent_s)
+            load = load._replace(prefill_tokens=length - supply.tokens, prefill_s=work_s, urgent_s=urgent_s)
         if decodes and not flight.job.targets.batch:
             load = load._replace(streams=1, context=length, tpot_s=flight.tpot_s)
         worker.book(leg.id, load)

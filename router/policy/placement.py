@@ -104,22 +104,10 @@ def _cost(option: _Option) -> float:
     return option.cost_s
 
 
-def _work_s(supply: Supply, flight: Flight) -> float:
-    worker = supply.worker
-    return worker.costs.prefill_s(
-        supply.tokens, len(flight.tokens) - supply.tokens, worker.limits.max_step_tokens
-    )
-
-
-def _running_step_s(worker: Worker) -> float:
-    step_tokens = worker.limits.max_step_tokens
-    return min(worker.load.prefill_s, worker.costs.prefill_s(0, step_tokens, step_tokens))
-
-
 def _pull_or_recompute(worker: Worker, flight: Flight, market: PrefixMarket) -> tuple[Supply, float]:
-    own, borrowed = market.own(worker), market.borrowed(worker)
-    work_s = _work_s(borrowed, flight)
-    if borrowed.lender and (recompute_s := _work_s(own, flight)) < work_s + borrowed.link_s:
+    own, borrowed, length = market.own(worker), market.borrowed(worker), len(flight.tokens)
+    work_s = worker.prefill_s(borrowed.tokens, length)
+    if borrowed.lender and (recompute_s := worker.prefill_s(own.tokens, length)) < work_s + borrowed.link_s:
         return own, recompute_s
     return borrowed, work_s
 
@@ -134,7 +122,7 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
         slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)
         queue_s = load.slack_s + (queue_s - load.slack_s) / slack_per_s
     if seat.tpot_s == math.inf:  # steps are then as long as on a prefill worker
-        queue_s += 2 * _running_step_s(worker)
+        queue_s += 2 * worker.running_step_s
     ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
     # Streams that come meanwhile are held up too, and all the longer if no target protects them.
     held_up = load.streams + (1 if seat.tpot_s < math.inf else 3)
@@ -149,7 +137,7 @@ def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
     own_s = work_s + worker.costs.chunk_overhead_s(0)
     # A prompt that is late anyway queues behind the others that are.
     ahead_s = load.prefill_s if work_s > flight.job.targets.ttft_s else load.urgent_s
-    ttft_s = max(supply.time_s, ahead_s) + _running_step_s(worker) + own_s
+    ttft_s = max(supply.time_s, ahead_s) + worker.running_step_s + own_s
     # Of two that overlap, the shorter is what either waits for the other.
     cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
     cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, load.prefill_s / flight.job.targets.ttft_s))

@@ -37,8 +37,7 @@ class PrefixMarket:
         return Supply(worker, tokens, own.time_s + wait_s + link_s, lender, link_s)
 
     def _ready_s(self, lender: Worker) -> float:
-        match, load = self.matches[lender], lender.load
+        match = self.matches[lender]
         # A read waits for the running step, and pages that are still to be computed for the whole queue.
-        step_s = lender.costs.prefill_s(0, lender.limits.max_step_tokens, lender.limits.max_step_tokens)
-        busy_s = load.prefill_s if match.expected > match.held else min(load.prefill_s, step_s) / 2
+        busy_s = lender.load.prefill_s if match.expected > match.held else lender.running_step_s / 2
         return max(busy_s, lender.sending_until_s - self.now)

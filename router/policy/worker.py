@@ -35,6 +35,15 @@ class Worker:
     def sequences(self) -> int:
         return self.load.running + self.load.waiting
 
+    @property
+    def running_step_s(self) -> float:
+        """The longest that prompts can keep its present step running."""
+        return min(self.load.prefill_s, self.prefill_s(0, self.limits.max_step_tokens))
+
+    def prefill_s(self, cached: int, length: int) -> float:
+        """To compute the rest of a prompt, with the device to itself."""
+        return self.costs.prefill_s(cached, length - cached, self.limits.max_step_tokens)
+
     def link_from(self, other: "Worker") -> Link:
         links = self.hello.costs.links
         return links.group if other.hello.group == self.hello.group else links.network

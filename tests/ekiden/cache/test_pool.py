@@ -11,11 +11,9 @@ SIZE = 24
 @pytest.mark.parametrize("seed", range(30))
 def test_a_pool_never_reuses_a_held_page_and_its_events_tell_its_contents(seed):
     rng, pool = random.Random(seed), PagePool(SIZE)
-    holds, contents, told = (
-        [],
-        {},
-        set(),
-    )  # lists of pages; what each page was last given; what a router knows
+    holds = []  # lists of pages
+    contents = {}  # what each page was last given
+    told = set()  # what a router knows
     for now in range(200):
         action = rng.randrange(5)
         if action == 0 and pool.available:
