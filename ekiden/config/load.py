@@ -2,10 +2,10 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ekiden.config.schema import Config
@@ -89,13 +89,18 @@ def _line_of(node: yaml.Node | None, keys: KeyPath) -> int:
     return line + 1
 
 
+def _keys_of_section(keys: KeyPath) -> list[str]:
+    section: Any = Config
+    for key in keys:
+        named_by_user = get_origin(section) is dict
+        section = get_args(section)[1] if named_by_user else section.model_fields[key].annotation
+    return list(section.model_fields)
+
+
 def _explain(detail: ErrorDetails) -> str:
     keys = detail["loc"]
     if detail["type"] == "extra_forbidden":
-        section: BaseModel = Config()
-        for key in keys[:-1]:
-            section = getattr(section, str(key))
-        known = list(type(section).model_fields)
+        known = _keys_of_section(keys[:-1])
         close = get_close_matches(str(keys[-1]).lower(), known, n=1)
         return f"unknown key; did you mean {close[0]}?" if close else f"unknown key; use {', '.join(known)}"
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")

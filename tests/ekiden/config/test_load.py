@@ -54,6 +54,9 @@ def test_pools_can_share_keys_through_an_anchor(load):
             "decode:\n  workers: 1\n  tensor-parallel: 2\n",
             "line 3: decode.tensor-parallel: unknown key; did you",
         ),
+        ("classes:\n  fast:\n    ttft: 1\n", "line 3: classes.fast.ttft: unknown key; did you mean ttft_ms?"),
+        ("tenants:\n  acme: {shares: 2}\n", "line 2: tenants.acme.shares: unknown key; did you mean share?"),
+        ("profile:\n  step: {zzz: 1}\n", "line 2: profile.step.zzz: unknown key; use "),
         ("\n\nport: eighty\n", "line 3: port: should be a valid integer"),
         (
             "decode:\n\n  workers: 0\n",
