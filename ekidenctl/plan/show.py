@@ -47,7 +47,9 @@ def show_plan(base: Scenario, chips: int, output: Path, *, force: bool) -> None:
         results, price, f"{base.workload.name} on {chips} {base.config.hardware} chips (simulated)"
     ).savefig(plot)
     keys = results[0][0].config.model_dump(mode="json", exclude_unset=True)
-    output.touch(0o600 if keys.get("api_keys") else 0o666)
+    if keys.get("api_keys") or keys.get("admin_key"):
+        output.touch(0o600)
+        output.chmod(0o600)  # it may have been there already
     output.write_text(yaml.safe_dump(keys, sort_keys=False))
     print(f"Wrote {output} and {plot}.")
 

@@ -98,6 +98,18 @@ def test_plan_writes_a_config_that_uses_the_chips_and_a_plot(ekiden, tmp_path):
     assert "plan.yaml exists" in ekiden(*arguments).stderr
 
 
+@pytest.mark.parametrize("secret", ["admin_key: secret", "api_keys: {acme: secret}"])
+def test_a_plan_that_holds_keys_is_for_its_owner_alone(ekiden, tmp_path, secret):
+    with (tmp_path / "c.yaml").open("a") as config:
+        config.write(secret)
+    plan = tmp_path / "plan.yaml"
+    plan.touch()
+    plan.chmod(0o644)
+    ekiden("plan", "--workload", "8k1k", "--chips", "4", "--force", *SHORT)
+    assert "secret" in plan.read_text()
+    assert plan.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
