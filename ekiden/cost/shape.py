@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ekiden.core.errors import EkidenError
+from ekiden.models.spec import head_dim_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ def _shape(config: dict[str, Any]) -> ModelShape:
     if "kv_lora_rank" in config:
         raise ValueError("the cost model does not cover latent attention (kv_lora_rank)")
     layers, hidden, heads = config["num_hidden_layers"], config["hidden_size"], config["num_attention_heads"]
-    kv_heads, head_dim = config.get("num_key_value_heads", heads), config.get("head_dim", hidden // heads)
+    kv_heads, head_dim = config.get("num_key_value_heads", heads), head_dim_of(config)
     recurrent_layers = config.get("layer_types", []).count("linear_attention")
     attention_layers = layers - recurrent_layers
     query_matrices = 3 if config.get("attn_output_gate") else 2  # queries, output, and perhaps a gate

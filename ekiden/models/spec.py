@@ -73,6 +73,12 @@ def read_stop_tokens(folder: Path) -> frozenset[int]:
     return frozenset().union(*(_end_tokens(_read_json(path)) for path in paths if path.exists()))
 
 
+def head_dim_of(config: _Json) -> int:
+    is_qwen3 = _ARCHITECTURES.get(_architecture(config)) == "qwen3"
+    usual = 128 if is_qwen3 else _size(config, "hidden_size") // _size(config, "num_attention_heads")
+    return _size(config, "head_dim", usual)
+
+
 def _read_json(path: Path) -> _Json:
     try:
         return _without_nulls(json.loads(path.read_bytes()))
@@ -104,7 +110,7 @@ def _spec(config: _Json, stop_tokens: frozenset[int]) -> ModelSpec:
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=_size(config, "head_dim", 128 if family == "qwen3" else hidden // heads),
+        head_dim=head_dim_of(config),
         ffn=_size(config, "intermediate_size"),
         vocab_size=_size(config, "vocab_size"),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
@@ -130,9 +136,13 @@ def _unsupported(what: str, supported: str) -> ValueError:
     return ValueError(f"{what} is not supported. Ekiden supports {supported}")
 
 
-def _family(config: _Json) -> Family:
+def _architecture(config: _Json) -> str:
     by_type = [name for name, family in _ARCHITECTURES.items() if family == config.get("model_type")]
-    name = (config.get("architectures") or by_type or [config.get("model_type")])[0]
+    return str((config.get("architectures") or by_type or [config.get("model_type")])[0])
+
+
+def _family(config: _Json) -> Family:
+    name = _architecture(config)
     if name not in _ARCHITECTURES:
         raise _unsupported(f"the architecture {name}", ", ".join(_ARCHITECTURES))
     return _ARCHITECTURES[name]

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from ekiden.core.errors import EkidenError
 from ekiden.cost.model import Learner, Work, attention_pairs
 from ekiden.cost.shape import read_shape
 from ekiden.models.source import fetch
+from ekiden.models.spec import read_spec
 from tests.support.paper import hybrid_keys
 from tests.support.references import REAL_MODEL
 
@@ -22,6 +24,21 @@ def test_a_shape_counts_the_weights_that_the_model_has(tmp_path):
     assert read_shape(fetch(REAL_MODEL, weights=False)).weights == pytest.approx(134.5e6, rel=0.001)
     assert read_shape(tmp_path).weights == pytest.approx(397e9, rel=0.005)
     assert read_shape(tmp_path).state_bytes == 180 << 20
+
+
+@pytest.mark.parametrize(
+    ("family", "head_dim"),
+    [
+        ({"model_type": "qwen3"}, 128),
+        ({"architectures": ["Qwen3ForCausalLM"]}, 128),
+        ({"model_type": "llama"}, 16),
+    ],
+)
+def test_the_cache_and_the_model_agree_on_a_head_size_that_is_left_out(tmp_path, family, head_dim):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 8}
+    config = family | sizes | {"vocab_size": 8, "max_position_embeddings": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_shape(tmp_path).head_dim == read_spec(tmp_path).head_dim == head_dim
 
 
 @pytest.mark.parametrize(
