@@ -34,10 +34,10 @@ def serve(
     port: Port = None,
 ) -> None:
     """Start the router and both pools, on Ray."""
-    from ekiden.config.load import load_config
+    from ekiden.config.live import LiveConfig
     from ekidenctl.pools.serve import serve
 
-    serve(load_config(config, model=model, port=port))
+    serve(LiveConfig(config, model=model, port=port))
 
 
 @app.command()
@@ -62,13 +62,14 @@ def router(config: ConfigFile = None, port: Port = None) -> None:
     """Run a router, with no Ray. It finds workers through `worker_addresses`."""
     from functools import partial
 
+    from ekiden.config.live import LiveConfig
     from ekiden.config.load import load_config
     from router.discovery import resolve
     from router.server import serve_router
 
     settings = load_config(config)
     names = settings.worker_addresses or settings.default_worker_addresses()
-    run_until_signalled(serve_router(load_config(config, port=port), partial(resolve, names)))
+    run_until_signalled(serve_router(LiveConfig(config, port=port), partial(resolve, names)))
 
 
 for command in (bench, simulate, plan):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import uvicorn
 from prometheus_client import CollectorRegistry
 
-from ekiden.config.schema import Config
+from ekiden.config.live import LiveConfig
 from ekiden.console import settle_garbage_collector
 from ekiden.rpc.channels import join_address
 from router.api.app import create_app
@@ -27,8 +27,9 @@ class _Server(uvicorn.Server):
         yield  # the process's owner handles them, and cancels `serve_router`
 
 
-async def serve_router(config: Config, discover: Callable[[], Awaitable[set[str]]]) -> None:
+async def serve_router(live: LiveConfig, discover: Callable[[], Awaitable[set[str]]]) -> None:
     """Serve until cancelled. `discover` gives the workers' addresses, and is asked again and again."""
+    config = live.current
     with listen(config.host, config.port) as port:
         text = ModelText.load(config.model, config.tokenizer)
         registry = CollectorRegistry()

@@ -3,32 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from ekiden.config.access import Access
+from ekiden.config.fields import Count, NotNegative, Positive, Rate, Section, Text
 from ekiden.core.errors import EkidenError
 from ekiden.core.settings import ROLES, Dtype, EngineSettings, Hardware, Kernels, RoleName
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Count = Annotated[int, Field(ge=1, le=1 << 24)]
-Positive = Annotated[float, Field(gt=0, le=1e9)]
-NotNegative = Annotated[float, Field(ge=0, le=1e9)]
-Rate = Annotated[float, Field(ge=1e3, le=1e15)]
 
 BUILT_IN_CLASSES = ("default", "batch")
 
 _WORKER_PORT_OFFSETS: dict[RoleName, int] = {"prefill": 100, "decode": 200}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Pool(Section):
@@ -100,7 +84,7 @@ class ProfileOverrides(Section):
     step: StepPrices = StepPrices()
 
 
-class Config(Section):
+class Config(Access):
     model: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer: Text | None = None
     served_name: Text | None = None
@@ -115,14 +99,10 @@ class Config(Section):
     page_size: int | None = Field(default=None, ge=1, le=4096)
     compile_cache: Text = "~/.cache/ekiden/compiled"
 
-    host: Text = "127.0.0.1"
-    port: int = Field(default=8000, ge=1, le=65535)
-    api_keys: dict[Text, Text] = {}
-    admin_key: Text | None = None
     max_queue: Count = 1024
     slo: Slo = Slo()
-    classes: dict[Text, Slo] = {}
-    tenants: dict[Text, Tenant] = {}
+    classes: dict[Text, Slo] = Field(default_factory=dict)
+    tenants: dict[Text, Tenant] = Field(default_factory=dict)
 
     prefill: Pool = Pool()
     decode: DecodePool = Field(default=DecodePool(), validate_default=True)
@@ -135,13 +115,6 @@ class Config(Section):
 
     ray_address: Text | None = None
     worker_addresses: tuple[Annotated[Text, Field(pattern=r"^\S+:\d{1,5}$")], ...] | None = None
-
-    @field_validator("api_keys")
-    @classmethod
-    def _keys_differ(cls, keys: dict[str, str]) -> dict[str, str]:
-        if len(set(keys.values())) < len(keys):
-            raise ValueError("two tenants have the same key")
-        return keys
 
     @field_validator("classes")
     @classmethod

@@ -1,5 +1,6 @@
 """The processes that Ray runs. Each imports only its own half, so the router never loads JAX."""
 
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future, wait
@@ -8,6 +9,7 @@ from typing import Any
 import ray
 import uvloop
 
+from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.console import configure_logging, first_error
@@ -64,14 +66,15 @@ class WorkerActor(_Actor):
 
 
 class RouterActor(_Actor):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, live: LiveConfig, folder: str) -> None:
         from router.server import serve_router
 
         async def discover() -> set[str]:  # not a method: Ray would run all of them on one event loop
             return self._addresses
 
+        os.chdir(folder)  # the config's paths are relative to it
         self._addresses: set[str] = set()
-        self._launch(serve_router(config, discover))
+        self._launch(serve_router(live, discover))
 
     def set_addresses(self, addresses: set[str]) -> None:
         self._addresses = addresses

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -13,6 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.core.errors import EkidenError
@@ -28,8 +30,9 @@ _MAX_BACKOFF_S = 60
 class Controller:
     """A failure before the first start is the config's, and fatal. After it, processes are restarted."""
 
-    def __init__(self, config: Config, groups: list[Group]) -> None:
-        self._config = config
+    def __init__(self, live: LiveConfig, groups: list[Group]) -> None:
+        self._live = live
+        self._config = _with_absolute_paths(live.current)
         self._groups = groups
         self._addresses: dict[Group, list[str]] = {}
         self._router: Any = None
@@ -64,7 +67,7 @@ class Controller:
 
     async def _run_router(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        with _actor(RouterActor, {"scheduling_strategy": here}, self._config) as self._router:
+        with _actor(RouterActor, {"scheduling_strategy": here}, self._live, str(Path.cwd())) as self._router:
             self._announce()
             await self._router.ended.remote()
 
@@ -103,3 +106,10 @@ def _actor(kind: type, options: dict[str, Any], *arguments: object) -> Iterator[
         yield actor
     finally:
         ray.kill(actor)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Ray's processes may have another working directory."""
+    paths = {"model": config.model, "tokenizer": config.tokenizer}
+    folders = {key: str(Path(path).resolve()) for key, path in paths.items() if path and Path(path).is_dir()}
+    return config.model_copy(update={**folders, "served_name": config.name})

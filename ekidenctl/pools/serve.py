@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from pathlib import Path
 
+from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group, plan_groups
 from ekiden.console import run_until_signalled
@@ -16,7 +16,8 @@ from router.port import listen
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config) -> None:
+def serve(live: LiveConfig) -> None:
+    config = live.current
     # What can be found wrong without Ray is found first, in a second rather than in twenty.
     groups = plan_groups(config)
     listen(config.host, config.port).close()
@@ -30,7 +31,7 @@ def serve(config: Config) -> None:
     with ray_session(config.ray_address):
         from ekidenctl.pools.controller import Controller
 
-        run_until_signalled(Controller(_with_absolute_paths(config), groups).run())
+        run_until_signalled(Controller(live, groups).run())
 
 
 def _check_model(config: Config, groups: list[Group]) -> None:
@@ -39,10 +40,3 @@ def _check_model(config: Config, groups: list[Group]) -> None:
         Split(spec, devices)
     if config.ray_address is None:
         fetch(config.model, weights=True)  # once, with a progress bar, rather than by every worker
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """Ray's processes may have another working directory."""
-    paths = {"model": config.model, "tokenizer": config.tokenizer}
-    folders = {key: str(Path(path).resolve()) for key, path in paths.items() if path and Path(path).is_dir()}
-    return config.model_copy(update={**folders, "served_name": config.name})
