@@ -40,6 +40,9 @@ class Admission:
         self._short_reply = float(Pace().short_reply)
         self._reply_s = 0.0  # how long a stream keeps its place, on average
 
+    def configure(self, max_queue: int, weights: Mapping[str, float]) -> None:
+        self._max_queue, self._shares.weights = max_queue, weights
+
     def arrive(self, flight: Flight, now: float) -> Iterator[Verdict]:
         job = flight.job
         counts = self._counts[job.targets.batch]

@@ -11,7 +11,7 @@ class Shares:
     """Usage is worker-seconds, decaying, divided by the tenant's weight."""
 
     def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = weights
+        self.weights = weights
         self._usage: defaultdict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))  # and as of when
         self._squeezed_s: dict[str, float] = {}
 
@@ -20,7 +20,7 @@ class Shares:
         return usage and usage * math.exp((then - now) / _MEMORY_S)
 
     def charge(self, tenant: str, work_s: float, now: float) -> None:
-        self._usage[tenant] = self.usage(tenant, now) + work_s / self._weights.get(tenant, 1), now
+        self._usage[tenant] = self.usage(tenant, now) + work_s / self.weights.get(tenant, 1), now
 
     def note_refused(self, tenant: str, now: float) -> None:
         self._squeezed_s[tenant] = now
