@@ -12,6 +12,7 @@ from ekiden.core.settings import ROLES, Dtype, EngineSettings, Hardware, Kernels
 
 BUILT_IN_CLASSES = ("default", "batch")
 
+_PORTS_PER_HOST = 8  # no host has more chips
 _WORKER_PORT_OFFSETS: dict[RoleName, int] = {"prefill": 100, "decode": 200}
 
 
@@ -53,6 +54,15 @@ class Pool(Section):
 class DecodePool(Pool):
     workers: int = Field(default=1, ge=1, le=4096)
     min_workers: int | None = Field(default=None, ge=1, le=4096)
+
+
+def _interchangeable(*pools: Pool) -> bool:
+    return all(pool.fewest < pool.most and pool.engine() == pools[0].engine() for pool in pools)
+
+
+class Autoscale(Section):
+    start_up_s: NotNegative = 120
+    roles_only: bool = False
 
 
 class Slo(Section):
@@ -106,6 +116,7 @@ class Config(Access):
 
     prefill: Pool = Pool()
     decode: DecodePool = Field(default=DecodePool(), validate_default=True)
+    autoscale: Autoscale = Autoscale()
     remote_prefill: Literal["auto", "always"] = "auto"
     kv_transfer: Literal["grpc", "dcn", "ici"] = "grpc"
     transfer_timeout_s: Positive = 30
@@ -114,6 +125,9 @@ class Config(Access):
     profile: ProfileOverrides = ProfileOverrides()
 
     ray_address: Text | None = None
+    chip_resource: Text | None = None
+    routers: int = Field(default=1, ge=0, le=64)
+    worker_port: int | None = Field(default=None, ge=1, le=65536 - _PORTS_PER_HOST)
     worker_addresses: tuple[Annotated[Text, Field(pattern=r"^\S+:\d{1,5}$")], ...] | None = None
 
     @field_validator("classes")
@@ -141,17 +155,22 @@ class Config(Access):
             raise ValueError("must be a power of two")
         return size
 
-    @field_validator("decode")
+    @field_validator("autoscale")
     @classmethod
-    def _ranges_need_equal_workers(cls, decode: Pool, info: ValidationInfo) -> Pool:
-        prefill: Pool = info.data.get("prefill", decode)
-        ranged = [pool.fewest < pool.most for pool in (prefill, decode)]
-        if any(ranged) and not (all(ranged) and prefill.engine() == decode.engine()):
+    def _roles_can_change(cls, autoscale: Autoscale, info: ValidationInfo) -> Autoscale:
+        pools = [info.data[role] for role in ROLES if role in info.data]
+        if autoscale.roles_only and not _interchangeable(*pools):
             raise ValueError(
-                "min_workers and max_workers let workers change role, so both pools need them, "
-                "and their other keys must be equal"
+                "roles_only needs min_workers and max_workers in both pools, and their other keys equal"
             )
-        return decode
+        return autoscale
+
+    @field_validator("routers")
+    @classmethod
+    def _routers_have_ports(cls, routers: int, info: ValidationInfo) -> int:
+        if info.data.get("port", 1) + routers > 65536:
+            raise ValueError("their ports count up from `port`, and would pass 65535")
+        return routers
 
     def pool(self, role: RoleName) -> Pool:
         return self.prefill if role == "prefill" else self.decode
@@ -163,8 +182,18 @@ class Config(Access):
 
     @property
     def roles_change(self) -> bool:
-        """Whether the split between the pools follows the load."""
-        return self.prefill.fewest < self.prefill.most and self.decode.fewest < self.decode.most
+        """Whether workers compile both roles. A group that is added or removed whole keeps its split."""
+        keeps_split = self.kv_transfer == "ici" and not self.autoscale.roles_only
+        return _interchangeable(self.prefill, self.decode) and not keeps_split
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(pool.fewest < pool.most for pool in map(self.pool, ROLES))
+
+    @property
+    def worker_ports(self) -> range:
+        """Where the workers that Ray starts on one host may listen. Empty if they take any free port."""
+        return range(self.worker_port, self.worker_port + _PORTS_PER_HOST) if self.worker_port else range(0)
 
     def check_runner(self) -> None:
         """Some keys only describe a model to the cost model, so far."""
@@ -175,12 +204,12 @@ class Config(Access):
                     f"but not by the real model. Set `{key}: auto`."
                 )
 
-    def worker_port(self, role: RoleName) -> int:
+    def port_by_hand(self, role: RoleName) -> int:
         """Where a worker that was started by hand listens, and where a router looks, by default."""
         return (self.port + _WORKER_PORT_OFFSETS[role]) % 65536
 
     def default_worker_addresses(self) -> list[str]:
-        return [f"127.0.0.1:{self.worker_port(role)}" for role in ROLES if self.pool(role).workers]
+        return [f"127.0.0.1:{self.port_by_hand(role)}" for role in ROLES if self.pool(role).workers]
 
     def engine_settings(self, role: RoleName, engines_on_host: int) -> EngineSettings:
         return EngineSettings(

@@ -80,7 +80,7 @@ def _ports(config: Config, roles: list[RoleName], first: int | None) -> list[int
     """They count up from the port given, or else from each role's own, where a router looks by default."""
     if first is not None:
         return [first + index for index in range(len(roles))]
-    return [config.worker_port(role) + roles[:index].count(role) for index, role in enumerate(roles)]
+    return [config.port_by_hand(role) + roles[:index].count(role) for index, role in enumerate(roles)]
 
 
 def _check_hosts(group: Group, options: Options) -> None:

@@ -55,7 +55,7 @@ async def routed(group, *roles, runners=None):
     try:
         for name, runner in (runners or {}).items():
             await cluster.add(name, runner)
-        ports = Config(port=group.config["port"]).worker_port
+        ports = Config(port=group.config["port"]).port_by_hand
         cluster.addresses.update({role: f"127.0.0.1:{ports(role)}" for role in roles})
         await cluster.connected()
         workers = cluster.router.describe_workers
