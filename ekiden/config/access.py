@@ -1,15 +1,36 @@
 """The config's keys that say who may reach the cluster."""
 
-from pydantic import Field, field_validator
+from ipaddress import ip_address
+from typing import Annotated
 
-from ekiden.config.fields import Section, Text
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+
+from ekiden.config.fields import NotNegative, Section, Text
+from ekiden.core.errors import EkidenError
+
+SECRET_KEYS = ("api_keys", "admin_key", "cluster_secret")
+
+
+class Tls(Section):
+    """Paths of PEM files."""
+
+    cert: Text
+    key: Text
+    ca: Text
 
 
 class Access(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
     host: Text = "127.0.0.1"
     port: int = Field(default=8000, ge=1, le=65535)
-    api_keys: dict[Text, Text] = Field(default_factory=dict)
-    admin_key: Text | None = None
+    shutdown_grace_s: NotNegative = 120
+    allow_no_keys: bool = False
+    api_keys: dict[Text, Text] = Field(default_factory=dict, repr=False)
+    admin_key: Text | None = Field(default=None, repr=False)
+    cluster_secret: Annotated[Text, Field(min_length=16)] | None = Field(default=None, repr=False)
+    secrets_file: Text | None = None
+    tls: Tls | None = None
 
     @field_validator("api_keys")
     @classmethod
@@ -17,3 +38,25 @@ class Access(Section):
         if len(set(keys.values())) < len(keys):
             raise ValueError("two tenants have the same key")
         return keys
+
+    @field_validator("admin_key", "cluster_secret")
+    @classmethod
+    def _no_tenant_has_it(cls, secret: str | None, info: ValidationInfo) -> str | None:
+        if secret in info.data.get("api_keys", {}).values():
+            raise ValueError("must differ from every tenant's key")
+        return secret
+
+    def check_exposure(self) -> None:
+        """Before a router listens."""
+        if not (is_loopback(self.host) or self.api_keys or self.allow_no_keys):
+            raise EkidenError(
+                f"`host: {self.host}` lets other machines in, but there are no `api_keys`. "
+                "Add some, or set `allow_no_keys: true` to serve everyone who can reach the port."
+            )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

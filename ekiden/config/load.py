@@ -1,34 +1,96 @@
-"""Reads a YAML config, and turns what is wrong with it into messages that name the key and the line."""
+"""Reads a YAML config, and turns what is wrong with it into messages that name the key and the line.
 
+These messages reach logs and the status page. A slip of indentation or quoting can put a secret
+where a name or another value belongs, so they repeat as little of the file as they can.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, ClassVar, get_args, get_origin
+from types import UnionType
+from typing import Any, ClassVar, NamedTuple, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ekiden.config.access import SECRET_KEYS
 from ekiden.config.schema import Config
 from ekiden.core.errors import EkidenError
 
 _MAX_BYTES = 1 << 20
+_QUOTE_IT = "put quotes around a value that starts with * or !"
 
 KeyPath = tuple[str | int, ...]
+Reader = Callable[[Path], bytes]
+
+
+class _Document(NamedTuple):
+    path: Path | None
+    root: yaml.Node | None
+    values: dict[str, Any]
+
+    def place(self, keys: KeyPath) -> str:
+        return f"{self.path}, line {_line_of(self.root, keys)}" if self.path else "command line"
 
 
 def load_config(path: Path | None, **options: object) -> Config:
     """`options` come from the command line. Those that are not None replace the file's keys."""
-    given = {key: value for key, value in options.items() if value is not None}
-    root, values = _read(path) if path else (None, {})
+    return parse_config(path, options, read_file)
+
+
+def parse_config(path: Path | None, options: Mapping[str, object], read: Reader) -> Config:
+    documents = _documents(path, read) if path else []
+    documents.append(_Document(None, None, {key: one for key, one in options.items() if one is not None}))
+    sources = {key: document for document in documents for key in document.values}
     try:
-        return Config.model_validate(values | given)
+        return Config.model_validate({key: source.values[key] for key, source in sources.items()})
     except ValidationError as error:
         problems = []
         for detail in error.errors():
             keys = detail["loc"]
-            place = "command line" if keys[0] in given else f"{path}, line {_line_of(root, keys)}"
-            problems.append(f"{place}: {'.'.join(map(str, keys))}: {_explain(detail)}")
+            if not keys:  # a rule that spans sections
+                problems.append(f"{path}: {detail['msg'].removeprefix('Value error, ')}")
+                continue
+            name = keys[0] if keys[0] in SECRET_KEYS else ".".join(map(_first_word, keys))
+            place = sources.get(str(keys[0]), documents[0]).place(keys)
+            problems.append(f"{place}: {name}: {_explain(detail)}")
         raise EkidenError("\n".join(problems)) from None
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise EkidenError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise EkidenError(f"cannot read {str(path)!r}: no file can have that name") from None
+    if len(data) > _MAX_BYTES:
+        raise EkidenError(f"{path}: the file may be at most {_MAX_BYTES >> 20} MiB")
+    return data
+
+
+def _documents(path: Path, read: Reader) -> list[_Document]:
+    """The config, then its secrets file if it names one."""
+    main = _parse(path, read(path))
+    for section, keys in ((main.values, ["secrets_file"]), (main.values.get("tls"), ["cert", "key", "ca"])):
+        for key in keys:
+            if isinstance(section, dict) and isinstance(name := section.get(key), str) and name.strip():
+                section[key] = str(path.absolute().parent / os.path.expanduser(name.strip()))  # noqa: PTH111
+    if not (isinstance(name := main.values.get("secrets_file"), str) and name.strip()):
+        return [main]
+    secrets = _parse(Path(name), read(Path(name)))
+    if not secrets.values:
+        raise EkidenError(f"{name}: the secrets file is empty")
+    for key in secrets.values:
+        if key not in SECRET_KEYS:
+            raise EkidenError(f"{secrets.place((key,))}: a secrets file holds only {', '.join(SECRET_KEYS)}")
+        if key in main.values:
+            raise EkidenError(f"{main.place((key,))}: {key} is also set in {name}")
+    return [main, secrets]
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,34 +108,37 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key, yaml.ScalarNode) or key.tag.endswith(":null"):
                 raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
             if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                problem = f"{_first_word(key.value)} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return node
 
 
-def _read(path: Path) -> tuple[yaml.Node | None, dict[str, Any]]:
+def _parse(path: Path, data: bytes) -> _Document:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise EkidenError(f"{path}: a config may be at most {_MAX_BYTES >> 20} MiB")
         loader = _Loader(data)
         root = loader.get_single_node()
         values = (loader.construct_document(root) if root else None) or {}
-    except OSError as error:
-        raise EkidenError(f"cannot read the config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise EkidenError(f"{path}, line {line}: {error.problem}") from None
+        problem = re.sub(r"(alias|tag|handle) ['\"].*", rf"\1; {_QUOTE_IT}", error.problem or "")
+        raise EkidenError(f"{path}, line {line}: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise EkidenError(f"{path}: not UTF-8 text at position {error.position}: {error.reason}") from None
     except RecursionError:
         raise EkidenError(f"{path}: nested too deeply") from None
+    except (ValueError, LookupError, AttributeError):  # what PyYAML lets out for `!!int x` and its like
+        raise EkidenError(f"{path}: a value does not fit its tag; {_QUOTE_IT}") from None
     if not isinstance(values, dict):
         raise EkidenError(f"{path}, line 1: a config is lines of `key: value`, with a space after the colon")
     # An empty section, as when its lines are commented out, keeps its default.
     known = Config.model_fields
-    return root, {key: value for key, value in values.items() if value is not None or key not in known}
+    return _Document(path, root, {k: one for k, one in values.items() if one is not None or k not in known})
+
+
+def _first_word(text: object) -> str:
+    """What follows may be a secret, from `key:value` with no space or from a line that ran on."""
+    return re.sub(r"(?s)([\s:=]).+", r"\1...", str(text))[:80]
 
 
 def _line_of(node: yaml.Node | None, keys: KeyPath) -> int:
@@ -94,6 +159,8 @@ def _keys_of_section(keys: KeyPath) -> list[str]:
     for key in keys:
         named_by_user = get_origin(section) is dict
         section = get_args(section)[1] if named_by_user else section.model_fields[key].annotation
+        if isinstance(section, UnionType):  # an optional section
+            section = get_args(section)[0]
     return list(section.model_fields)
 
 
@@ -105,7 +172,7 @@ def _explain(detail: ErrorDetails) -> str:
         return f"unknown key; did you mean {close[0]}?" if close else f"unknown key; use {', '.join(known)}"
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if detail["type"] in ("model_type", "dict_type"):
-        message = "should be lines of `key: value`"
-    if isinstance(detail["input"], str) and keys[0] not in ("api_keys", "admin_key"):
-        message += f", not {detail['input'][:80]!r}"
+        return "should be lines of `key: value`"
+    if isinstance(detail["input"], str) and keys[0] not in SECRET_KEYS:
+        message += f", not {_first_word(detail['input'])!r}"
     return message

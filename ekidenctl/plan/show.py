@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
+from ekiden.config.access import SECRET_KEYS
 from ekiden.config.paper import profile_of
 from ekiden.core.errors import EkidenError
 from ekidenctl.load.report import Report
@@ -46,8 +47,11 @@ def show_plan(base: Scenario, chips: int, output: Path, *, force: bool) -> None:
     _draw(
         results, price, f"{base.workload.name} on {chips} {base.config.hardware} chips (simulated)"
     ).savefig(plot)
-    keys = results[0][0].config.model_dump(mode="json", exclude_unset=True)
-    if keys.get("api_keys") or keys.get("admin_key"):
+    best = results[0][0].config
+    keys = best.model_dump(
+        mode="json", exclude_unset=True, exclude=set(SECRET_KEYS if best.secrets_file else ())
+    )
+    if any(keys.get(key) for key in SECRET_KEYS):
         output.touch(0o600)
         output.chmod(0o600)  # it may have been there already
     output.write_text(yaml.safe_dump(keys, sort_keys=False))

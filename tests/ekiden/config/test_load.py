@@ -1,3 +1,5 @@
+import traceback
+
 import pytest
 
 from ekiden.config.load import load_config
@@ -63,6 +65,7 @@ def test_pools_can_share_keys_through_an_anchor(load):
             "line 3: decode.workers: should be greater than or equal to 1, not '0'",
         ),
         ("prefill: {workers: true}\n", "line 1: prefill.workers: should be a valid integer"),
+        ("tls:\n  cert: a\n  keys: b\n", "line 3: tls.keys: unknown key; did you mean key?"),
         ("prefill: 2\n", "line 1: prefill: should be lines of `key: value`"),
         ("hardware: tpu\n", "line 1: hardware: should be 'auto', 'cpu'"),
         ("page_size: 24\n", "line 1: page_size: must be a power of two"),
@@ -84,11 +87,71 @@ def test_a_wrong_config_names_the_key_and_the_line(load, content, message):
     assert message in str(error.value)
 
 
-def test_keys_are_not_repeated_in_errors(load):
-    for content in ("api_keys: hunter2\n", "api_keys: {a: hunter2, b: hunter2}\n"):
-        with pytest.raises(EkidenError, match="api_keys") as error:
-            load(content)
-        assert "hunter2" not in str(error.value)
+@pytest.mark.parametrize(
+    "slip",
+    [
+        "api_keys: hunter2",
+        "api_keys: {a: hunter2, b: hunter2}",
+        "api_keys: {a:hunter2}",
+        "api_keys: {a:hunter2, a:hunter2}",
+        "api_keys: {a: hunter2}\nadmin_key: hunter2",
+        "cluster_secret: hunter2",
+        "{admin_key:hunter2}",
+        "admin_key=hunter2: x",
+        "admin_key: *hunter2",
+        "admin_key: !hunter2",
+        "admin_key: !hunter2!x y",
+        "admin_key: !!int hunter2",
+        "admin_key: !!bool hunter2",
+        "admin_key: [hunter2]",
+        "api_keys:\ntenants:\n  a: hunter2",
+        "port: 8000\n  hunter2",
+    ],
+)
+def test_secrets_are_not_repeated_in_errors(load, slip):
+    with pytest.raises(EkidenError, match=r"c\.yaml") as error:
+        load(slip)
+    assert "hunter2" not in "".join(traceback.format_exception(error.value, limit=0))
+
+
+def test_secrets_come_from_a_file_beside_the_config_and_stay_out_of_reprs(load, tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        f"api_keys: {{a: key-a}}\nadmin_key: key-b\ncluster_secret: {'key-c' * 4}"
+    )
+    config = load("secrets_file: s.yaml\ntenants: {a: {share: 2}}\ntls: {cert: c, key: /k, ca: ~/ca}\n")
+    assert (config.api_keys, config.admin_key, config.cluster_secret) == (
+        {"a": "key-a"},
+        "key-b",
+        "key-c" * 4,
+    )
+    assert (config.tls.cert, config.tls.key) == (str(tmp_path / "c"), "/k")
+    assert "~" not in config.tls.ca
+    assert "key-" not in repr(config) + str(config)
+
+
+@pytest.mark.parametrize(
+    ("secrets", "message"),
+    [
+        ("# nothing yet\n", "s.yaml: the secrets file is empty"),
+        ("api_keys: {a: b}\nport: 1\n", "s.yaml, line 2: a secrets file holds only api_keys"),
+        ("\ncluster_secret: short\n", "s.yaml, line 2: cluster_secret: String should have at least 16"),
+        ("admin_key: other\n", "c.yaml, line 2: admin_key is also set in"),
+    ],
+)
+def test_a_wrong_secrets_file_is_named(load, tmp_path, secrets, message):
+    (tmp_path / "s.yaml").write_text(secrets)
+    with pytest.raises(EkidenError, match=message):
+        load("secrets_file: s.yaml\nadmin_key: one\n")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.1.2.3", "router.example"])
+def test_a_host_beyond_loopback_needs_keys_or_the_users_word(host):
+    with pytest.raises(EkidenError, match="allow_no_keys"):
+        Config(host=host, admin_key="only").check_exposure()
+    Config(host=host, api_keys={"a": "b"}).check_exposure()
+    Config(host=host, allow_no_keys=True).check_exposure()
+    for loopback in ("127.0.0.2", "::1", "localhost"):
+        Config(host=loopback).check_exposure()
 
 
 def test_a_missing_file_is_named(tmp_path):
