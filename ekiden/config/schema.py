@@ -20,6 +20,7 @@ class Pool(Section):
     workers: int = Field(default=1, ge=0, le=4096)
     min_workers: int | None = Field(default=None, ge=0, le=4096)
     max_workers: int | None = Field(default=None, ge=0, le=4096)
+    node_resource: Text | None = None
     tensor_parallel: int = Field(default=1, ge=1, le=4096)
     max_sequences: int | None = Field(default=None, ge=1, le=4096)
     max_step_tokens: int | None = Field(default=None, ge=1, le=1 << 17)
@@ -47,8 +48,8 @@ class Pool(Section):
         return self.workers if self.max_workers is None else self.max_workers
 
     def engine(self) -> dict[str, Any]:
-        """The keys that describe each worker, as opposed to their number."""
-        return self.model_dump(exclude={"workers", "min_workers", "max_workers"})
+        """The keys that describe each worker, as opposed to their number and place."""
+        return self.model_dump(exclude={"workers", "min_workers", "max_workers", "node_resource"})
 
 
 class DecodePool(Pool):
@@ -120,6 +121,9 @@ class Config(Access):
     remote_prefill: Literal["auto", "always"] = "auto"
     kv_transfer: Literal["grpc", "dcn", "ici"] = "grpc"
     transfer_timeout_s: Positive = 30
+    hang_timeout_s: Positive = 10
+    drain_timeout_s: Positive = 60
+    restart_wait_s: NotNegative = 120
     runner: Literal["jax", "timed"] = "jax"
     time_scale: Positive = 1
     profile: ProfileOverrides = ProfileOverrides()
@@ -191,9 +195,22 @@ class Config(Access):
         return any(pool.fewest < pool.most for pool in map(self.pool, ROLES))
 
     @property
+    def most_workers(self) -> int:
+        pools = list(map(self.pool, ROLES))
+        return sum(pool.workers if self.autoscale.roles_only else pool.most for pool in pools)
+
+    @property
     def worker_ports(self) -> range:
         """Where the workers that Ray starts on one host may listen. Empty if they take any free port."""
         return range(self.worker_port, self.worker_port + _PORTS_PER_HOST) if self.worker_port else range(0)
+
+    def with_fixed_total(self) -> Self:
+        if _interchangeable(self.prefill, self.decode):
+            return self.model_copy(
+                update={"autoscale": self.autoscale.model_copy(update={"roles_only": True})}
+            )
+        no_range = {"min_workers": None, "max_workers": None}
+        return self.model_copy(update={role: self.pool(role).model_copy(update=no_range) for role in ROLES})
 
     def check_runner(self) -> None:
         """Some keys only describe a model to the cost model, so far."""
