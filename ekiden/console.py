@@ -5,7 +5,8 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -37,17 +38,33 @@ def first_error(error: BaseException) -> BaseException:
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Ctrl-C, SIGTERM and a closed terminal all cancel `main`, which then cleans up."""
+def run_until_signalled(
+    main: Coroutine[Any, Any, None], on_sigterm: Callable[[], object] | None = None
+) -> None:
+    """Ctrl-C and a closed terminal cancel `main`, which then cleans up. By default SIGTERM does too."""
 
     async def supervise() -> None:
-        task = asyncio.ensure_future(main)
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(main)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        if on_sigterm:
+            loop.add_signal_handler(signal.SIGTERM, on_sigterm)
         with suppress(asyncio.CancelledError):
             await task
 
     uvloop.run(supervise())
+
+
+def catch_sigterm() -> Future[None]:
+    """For a process whose main thread runs no event loop of ours. Call it on that thread."""
+    terminated: Future[None] = Future()
+    signal.signal(signal.SIGTERM, lambda *_: fulfil(terminated))
+    return terminated
+
+
+def fulfil(future: Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def settle_garbage_collector() -> None:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from ekiden.config.schema import Config
 from ekiden.core.messages import Hello, Report
 from ekiden.cost.model import PRICES
-from router.generation import Job, JobError, Progress
+from router.generation import Job, JobError, Journey, Progress
 from router.link import Links
 from router.metrics import ClusterMetrics
 from router.policy.admission import Admission
@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 class Mailbox:
     """A job's news. What the client has not read yet is merged, so it holds at most the job's tokens."""
 
-    def __init__(self, close: Callable[[], None]) -> None:
+    def __init__(self, journey: Journey, close: Callable[[], None]) -> None:
+        self.journey = journey
         self.close = close
         self._progress: Progress | None = None
         self._tokens: list[int] = []
@@ -58,9 +59,10 @@ class Cluster:
     def __init__(self, config: Config, vocab_size: int, registry: CollectorRegistry) -> None:
         self._fleet = Fleet(vocab_size)
         policy = SloPolicy(self._fleet, always_remote=config.remote_prefill == "always")
-        shares = {name: tenant.share for name, tenant in config.tenants.items()}
-        admission = Admission(self._fleet, policy, config.max_queue, shares)
-        self._dispatcher = Dispatcher(self._fleet, policy, admission, uuid4().hex[:12])
+        self._admission = Admission(self._fleet, policy, config.max_queue, _shares(config))
+        self._dispatcher = Dispatcher(
+            self._fleet, policy, self._admission, uuid4().hex[:12], config.restart_wait_s
+        )
         self._metrics = ClusterMetrics(registry, self._fleet)
         self._links = Links(self)
         self._mailboxes: dict[int, Mailbox] = {}
@@ -76,12 +78,17 @@ class Cluster:
                 self._dispatcher.tick(monotonic())
                 self._act()
 
+    def reconfigure(self, config: Config) -> None:
+        self._admission.configure(config.max_queue, _shares(config))
+
     @property
     def unready_reason(self) -> str | None:
-        if not self._fleet.ready("decode"):
+        """While a decode worker restarts, prefill workers decode."""
+        if not self._fleet.ready(None if self._has_been_ready else "decode"):
             problems = [
                 f" {w.id} is not used: {w.problem}." for w in self._fleet.workers.values() if w.problem
             ]
+            problems += [f" {at} refuses this router: {why}." for at, why in self._links.refusals.items()]
             return "No decode worker is ready." + "".join(problems)
         self._has_been_ready = self._has_been_ready or self._links.all_tried
         return None if self._has_been_ready else "Still connecting to the workers."
@@ -90,17 +97,22 @@ class Cluster:
     def max_context(self) -> int:
         return min((worker.hello.info.limits.max_context for worker in self._fleet.ready()), default=0)
 
+    @property
+    def waiting(self) -> int:
+        return self._dispatcher.waiting
+
     def generate(self, job: Job) -> Mailbox:
         key = next(self._keys)
-        self._mailboxes[key] = mailbox = Mailbox(lambda: self._close(key))
-        self._dispatcher.submit(key, job, monotonic())
+        journey = self._dispatcher.submit(key, job, monotonic())
+        self._mailboxes[key] = mailbox = Mailbox(journey, lambda: self._close(key))
         self._act()
         return mailbox
 
     def drain(self, worker_id: str) -> None:
         for worker in self._fleet.ready():
             if worker.id == worker_id:
-                worker.state = "draining"
+                self._dispatcher.drain(worker)
+        self._act()
 
     def describe_workers(self) -> list[dict[str, object]]:
         return [
@@ -113,6 +125,7 @@ class Cluster:
                 "pid": worker.hello.pid,
                 "running": worker.reported.running,
                 "waiting": worker.reported.waiting,
+                "unanswered": worker.unanswered,
                 "leases": worker.reported.leases,
                 "pages_in_use": worker.reported.pages_in_use,
                 "pages": worker.hello.info.pages,
@@ -156,3 +169,7 @@ class Cluster:
                 self._links.send(effect.worker.address, effect.command)
             else:
                 self._mailboxes[effect.key].put(effect.news)
+
+
+def _shares(config: Config) -> dict[str, float]:
+    return {name: tenant.share for name, tenant in config.tenants.items()}

@@ -22,7 +22,7 @@ class Targets:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    prompt: Tokens
+    prompt: Tokens = field(repr=False)
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int]
@@ -42,6 +42,18 @@ class Progress(NamedTuple):
     decode_worker: str
 
 
+@dataclass(slots=True)
+class Journey:
+    """Where a job's time went. It is filled in as the job goes on; a stage that has not ended is None."""
+
+    queued_s: float | None = None  # in the router, until a worker was chosen
+    prefill_s: float | None = None  # from then until the first token
+    hand_off_s: float | None = None  # from then until the worker that decodes had the KV
+    moves: int = 0  # to another worker, with its KV
+    recoveries: int = 0  # from the loss of its worker
+    cached_tokens: dict[str, int] = field(default_factory=dict)  # by tier: device, host and peer
+
+
 class JobError(Exception):
     """The job cannot be finished. The message is for the client."""
 
@@ -57,6 +69,9 @@ class JobError(Exception):
 
 
 class Generation(Protocol):
+    @property
+    def journey(self) -> Journey: ...
+
     async def next(self) -> Progress:
         """Wait for at least one more token. Raises `JobError`."""
 
@@ -75,11 +90,15 @@ class Backend(Protocol):
     def max_context(self) -> int:
         """The longest sequence that every worker can hold. Valid while the cluster is ready."""
 
+    @property
+    def waiting(self) -> int:
+        """How many jobs wait in the router: for admission, or for a worker in place of a lost one."""
+
     def generate(self, job: Job) -> Generation:
         """A refusal, like any failure, is raised by the generation."""
 
     def drain(self, worker_id: str) -> None:
-        """Move a worker's streams away, and give it no more."""
+        """Have every router move a worker's requests away, and give it no more."""
 
     def describe_workers(self) -> list[dict[str, object]]:
         """The rows of `/admin/cluster`."""

@@ -10,13 +10,15 @@ import grpc
 
 from ekiden.core.messages import Command, Hello, Report
 from ekiden.rpc import wire, worker_pb2, worker_pb2_grpc
-from ekiden.rpc.channels import open_channel
+from ekiden.rpc.channels import open_channel, refusal
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
 _DISCOVERY_PERIOD_S = 0.5
 _GREETING_TIMEOUT_S = 5
+_SILENCE_S = 5  # a worker reports at least once a second
+_NAP_S = 0.25
 _COMMANDS_PER_MESSAGE = 16  # prompts of a million tokens stay below the message limit
 
 Call = grpc.aio.StreamStreamCall
@@ -39,6 +41,11 @@ class Links:
     @property
     def all_tried(self) -> bool:
         return all(link.tried for link, _ in self._links.values())
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """Why workers turn this router away, by address."""
+        return {address: link.refusal for address, (link, _) in self._links.items() if link.refusal}
 
     def send(self, address: str, command: Command) -> None:
         self._links[address][0].send(command)
@@ -64,6 +71,8 @@ class Link:
     def __init__(self, address: str, listener: Listener) -> None:
         self.address = address
         self.tried = self.connected = False
+        self.refusal: str | None = None
+        self._silent_s = 0.0
         self._listener = listener
         self._outbox: list[Command] = []
         self._has_mail = asyncio.Event()
@@ -74,12 +83,16 @@ class Link:
 
     async def run(self) -> None:
         while True:
+            reason = None
             try:
                 async with open_channel(self.address) as channel:
                     await self._converse(worker_pb2_grpc.WorkerStub(channel).Connect())
             except (grpc.aio.AioRpcError, TimeoutError) as error:
                 log.debug("no connection to %s: %s", self.address, error)
-            self.tried = True
+                reason = refusal(error) if isinstance(error, grpc.aio.AioRpcError) else None
+            if reason and reason != self.refusal:
+                log.error("%s refuses this router: %s", self.address, reason)
+            self.tried, self.refusal = True, reason
             await asyncio.sleep(_RETRY_S)
 
     async def _converse(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
@@ -89,11 +102,14 @@ class Link:
         if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
             return
         self.tried = self.connected = True
+        self.refusal, self._silent_s = None, 0
         try:
             async with asyncio.TaskGroup() as tasks:  # so that a fault in writing is not silent
                 writer = tasks.create_task(self._write(call))
-                await self._read(news)
-                writer.cancel()
+                endings = [tasks.create_task(self._read(news)), tasks.create_task(self._outlast_silence())]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                for task in (writer, *endings):
+                    task.cancel()
         finally:
             self.connected = False
             self._listener.on_lost(self.address)
@@ -107,7 +123,15 @@ class Link:
                     log.warning("reports from %s were lost; connecting afresh", self.address)
                     return
                 expected += 1
+                self._silent_s = 0
                 self._listener.on_report(self.address, wire.decode_report(message.report))
+
+    async def _outlast_silence(self) -> None:
+        """It counts naps, not the clock, so that a pause of this process is not held against the worker."""
+        while self._silent_s < _SILENCE_S:
+            await asyncio.sleep(_NAP_S)
+            self._silent_s += _NAP_S
+        log.warning("%s has been silent for %d s", self.address, _SILENCE_S)
 
     async def _write(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
         # Either error means that the call has ended, as `_read` learns too.

@@ -56,7 +56,7 @@ class Fetch:
 @dataclass(frozen=True, slots=True)
 class Resume:
     id: str
-    tokens: Sequence[int]  # generated since `Start`; none if the worker that was to do so is lost
+    tokens: Sequence[int] = field(repr=False)  # generated since `Start`
     pace: Pace
     source: Source | None = None
 
@@ -80,7 +80,13 @@ class SetRole:
     role: RoleName
 
 
-Command: TypeAlias = Start | Fetch | Resume | Park | Cancel | SetRole
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """From then on the worker asks every router to take its requests away. It still serves what it has."""
+
+
+Order: TypeAlias = Start | Fetch | Resume | Park | Cancel | SetRole  # for the scheduler
+Command: TypeAlias = Order | Drain
 
 
 class Status(IntEnum):
@@ -136,7 +142,10 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """One step's news for one router. The first of a connection lists the whole cache."""
+    """One step's news for one router. The first of a connection lists the whole cache.
+
+    With no news there is still one a second, as a sign of life.
+    """
 
     number: int  # counts from 0 on each connection, so that a gap shows
     commands_seen: int  # from this router; `load` takes account of that many
@@ -149,6 +158,7 @@ class Report:
     host: CacheChanges = CacheChanges()
     compilations: int = 0
     pulled_bytes: Mapping[str, int] = field(default_factory=dict)  # by transport, since the last report
+    draining: bool = False
 
 
 @dataclass(frozen=True, slots=True)

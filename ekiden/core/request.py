@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 Tokens: TypeAlias = "array[int]"
@@ -38,7 +38,7 @@ class Pace:
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str
-    tokens: Tokens  # the prompt, then whatever other workers have generated
+    tokens: Tokens = field(repr=False)  # the prompt, then whatever other workers have generated
     max_length: int  # generation ends when the sequence has this many tokens
     sampling: Sampling
     stop_tokens: frozenset[int]

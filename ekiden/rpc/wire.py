@@ -10,6 +10,7 @@ from ekiden.core.messages import (
     CacheChanges,
     Cancel,
     Command,
+    Drain,
     Fetch,
     Hello,
     Load,
@@ -86,6 +87,7 @@ def encode_report(report: Report) -> pb.News:
             host=_encode_changes(report.host),
             compilations=report.compilations,
             pulled_bytes=report.pulled_bytes,
+            draining=report.draining,
         )
     )
 
@@ -103,6 +105,7 @@ def decode_report(report: pb.Report) -> Report:
         _decode_changes(report.host),
         report.compilations,
         dict(report.pulled_bytes),
+        report.draining,
     )
 
 
@@ -132,6 +135,8 @@ def _encode_command(command: Command) -> pb.Command:
             return pb.Command(id=command.id, fetch=_encode_source(command.source))
         case SetRole():
             return pb.Command(set_role=command.role)
+        case Drain():
+            return pb.Command(drain=pb.Empty())
         case Park():
             return pb.Command(id=command.id, park=pb.Park())
         case Cancel():
@@ -160,6 +165,8 @@ def _decode_command(command: pb.Command) -> Command:
             return Fetch(command.id, _copy(Source, command.fetch))
         case "set_role":
             return SetRole(cast(RoleName, command.set_role))
+        case "drain":
+            return Drain()
         case "park":
             return Park(command.id)
         case "cancel":

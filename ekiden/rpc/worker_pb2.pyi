@@ -21,6 +21,41 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Empty(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Empty: _TypeAlias = Empty  # noqa: Y015
+
+@_typing.final
+class Addresses(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Addresses: _TypeAlias = Addresses  # noqa: Y015
+
+@_typing.final
 class Commands(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -51,6 +86,7 @@ class Command(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
     SET_ROLE_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     set_role: _builtins.str
     @_builtins.property
@@ -63,6 +99,8 @@ class Command(_message.Message):
     def cancel(self) -> Global___Cancel: ...
     @_builtins.property
     def fetch(self) -> Global___Source: ...
+    @_builtins.property
+    def drain(self) -> Global___Empty: ...
     def __init__(
         self,
         *,
@@ -73,12 +111,13 @@ class Command(_message.Message):
         cancel: Global___Cancel | None = ...,
         fetch: Global___Source | None = ...,
         set_role: _builtins.str = ...,
+        drain: Global___Empty | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "fetch", b"fetch", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "fetch", b"fetch", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel", "fetch", "set_role"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel", "fetch", "set_role", "drain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -518,11 +557,13 @@ class Report(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     COSTS_FIELD_NUMBER: _builtins.int
     PREFILL_BUSY_S_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     commands_seen: _builtins.int
     compilations: _builtins.int
     role: _builtins.str
     prefill_busy_s: _builtins.float
+    draining: _builtins.bool
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -549,10 +590,11 @@ class Report(_message.Message):
         role: _builtins.str = ...,
         costs: Global___StepCosts | None = ...,
         prefill_busy_s: _builtins.float = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "device", b"device", "host", b"host", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "draining", b"draining", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

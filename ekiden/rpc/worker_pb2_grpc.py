@@ -39,6 +39,11 @@ class WorkerStub:
                 request_serializer=ekiden_dot_rpc_dot_worker__pb2.Commands.SerializeToString,
                 response_deserializer=ekiden_dot_rpc_dot_worker__pb2.News.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/ekiden.rpc.Worker/Drain',
+                request_serializer=ekiden_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
+                response_deserializer=ekiden_dot_rpc_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -51,6 +56,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Sends the command of this name, and returns when the worker holds nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Connect,
                     request_deserializer=ekiden_dot_rpc_dot_worker__pb2.Commands.FromString,
                     response_serializer=ekiden_dot_rpc_dot_worker__pb2.News.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=ekiden_dot_rpc_dot_worker__pb2.Empty.FromString,
+                    response_serializer=ekiden_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,108 @@ class Worker:
             '/ekiden.rpc.Worker/Connect',
             ekiden_dot_rpc_dot_worker__pb2.Commands.SerializeToString,
             ekiden_dot_rpc_dot_worker__pb2.News.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.rpc.Worker/Drain',
+            ekiden_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
+            ekiden_dot_rpc_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class GroupStub:
+    """Every host of a group answers this, even one that leads no worker.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListWorkers = channel.unary_unary(
+                '/ekiden.rpc.Group/ListWorkers',
+                request_serializer=ekiden_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
+                response_deserializer=ekiden_dot_rpc_dot_worker__pb2.Addresses.FromString,
+                _registered_method=True)
+
+
+class GroupServicer:
+    """Every host of a group answers this, even one that leads no worker.
+    """
+
+    def ListWorkers(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_GroupServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListWorkers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWorkers,
+                    request_deserializer=ekiden_dot_rpc_dot_worker__pb2.Empty.FromString,
+                    response_serializer=ekiden_dot_rpc_dot_worker__pb2.Addresses.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ekiden.rpc.Group', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ekiden.rpc.Group', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Group:
+    """Every host of a group answers this, even one that leads no worker.
+    """
+
+    @staticmethod
+    def ListWorkers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.rpc.Group/ListWorkers',
+            ekiden_dot_rpc_dot_worker__pb2.Empty.SerializeToString,
+            ekiden_dot_rpc_dot_worker__pb2.Addresses.FromString,
             options,
             channel_credentials,
             insecure,

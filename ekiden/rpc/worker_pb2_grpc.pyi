@@ -35,12 +35,16 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Connect: _grpc.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.News]
     """One for each router, for as long as both live. Its end cancels that router's requests."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Empty]
+    """Sends the command of this name, and returns when the worker holds nothing."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Connect: _aio.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.News]  # type: ignore[assignment]
     """One for each router, for as long as both live. Its end cancels that router's requests."""
+    Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Empty]  # type: ignore[assignment]
+    """Sends the command of this name, and returns when the worker holds nothing."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -51,4 +55,40 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.News], _abc.AsyncIterator[_worker_pb2.News]]:
         """One for each router, for as long as both live. Its end cancels that router's requests."""
 
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _worker_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Empty, _abc.Awaitable[_worker_pb2.Empty]]:
+        """Sends the command of this name, and returns when the worker holds nothing."""
+
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class GroupStub:
+    """Every host of a group answers this, even one that leads no worker."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> GroupAsyncStub: ...
+    ListWorkers: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Addresses]
+
+@_typing.type_check_only
+class GroupAsyncStub(GroupStub):
+    """Every host of a group answers this, even one that leads no worker."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    ListWorkers: _aio.UnaryUnaryMultiCallable[_worker_pb2.Empty, _worker_pb2.Addresses]  # type: ignore[assignment]
+
+class GroupServicer(metaclass=_abc_1.ABCMeta):
+    """Every host of a group answers this, even one that leads no worker."""
+
+    @_abc_1.abstractmethod
+    def ListWorkers(
+        self,
+        request: _worker_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Addresses, _abc.Awaitable[_worker_pb2.Addresses]]: ...
+
+def add_GroupServicer_to_server(servicer: GroupServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

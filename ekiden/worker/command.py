@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Awaitable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +15,7 @@ import typer
 from ekiden.config.load import load_config
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group, Member, form_group
-from ekiden.console import configure_logging, first_error, plain_errors, run_until_signalled
+from ekiden.console import configure_logging, first_error, fulfil, plain_errors, run_until_signalled
 from ekiden.core.errors import EkidenError
 from ekiden.core.settings import RoleName
 from ekiden.worker.options import Coordinator, HostAddress, HostIndex
@@ -54,8 +55,9 @@ def run_worker(roles: list[RoleName], options: Options, parts: Parts) -> None:
         options.host_index or 0,
         options.coordinator or "",
     )
-    serving = serve_group(config, group, site, parts, lambda _: None)
-    run_until_signalled(serving if group.hosts == 1 else _then_exit(serving))
+    terminated: Future[None] = Future()
+    serving = serve_group(config, group, site, parts, lambda _: None, terminated)
+    run_until_signalled(_then_exit(serving), on_sigterm=lambda: fulfil(terminated))
 
 
 def main(parts: Parts) -> None:
@@ -104,7 +106,7 @@ def _check_hosts(group: Group, options: Options) -> None:
 
 
 async def _then_exit(serving: Awaitable[None]) -> None:
-    """An orderly exit would wait for the other hosts, and for threads in collectives that can never end."""
+    """An orderly exit would wait for the other hosts, and for threads that a hung device never lets go."""
     try:
         await serving
     except Exception as errors:

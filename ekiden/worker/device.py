@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ekiden.core.runner import Frame, Pending, Runner
 from ekiden.core.step import StepPlan, StepResult
@@ -18,24 +18,30 @@ class Device:
     """
 
     def __init__(self, runner: Runner) -> None:
+        self.unfinished: dict[asyncio.Future[Any], float] = {}  # oldest first, with its expected seconds
         self._runner = runner
         self._launcher = ThreadPoolExecutor(1, "launch")
         self._step_waiter = ThreadPoolExecutor(1, "step")
         self._copy_waiters = ThreadPoolExecutor(4, "copy")
 
-    def step(self, plan: StepPlan) -> asyncio.Future[StepResult]:
-        return self._run(lambda: self._runner.submit(plan), self._step_waiter)
+    def step(self, plan: StepPlan, expected_s: float) -> asyncio.Future[StepResult]:
+        return self._track(self._run(lambda: self._runner.submit(plan), self._step_waiter), expected_s)
 
     def read(self, pages: Sequence[int]) -> asyncio.Future[Frame]:
         """A frame that stays on the device, and that may still be being filled."""
-        return asyncio.wrap_future(self._launcher.submit(self._runner.read_pages, pages))
+        return self._track(asyncio.wrap_future(self._launcher.submit(self._runner.read_pages, pages)))
 
     def write(self, pages: Sequence[int], frame: Frame) -> asyncio.Future[object]:
-        return self._run(lambda: self._runner.write_pages(pages, frame), self._copy_waiters)
+        return self._track(self._run(lambda: self._runner.write_pages(pages, frame), self._copy_waiters))
 
     def close(self) -> None:
         for executor in (self._launcher, self._step_waiter, self._copy_waiters):
             executor.shutdown(wait=False)
+
+    def _track(self, call: asyncio.Future[T], expected_s: float = 0) -> asyncio.Future[T]:
+        self.unfinished[call] = expected_s
+        call.add_done_callback(self.unfinished.pop)
+        return call
 
     def _run(self, launch: Callable[[], Pending[T]], waiter: ThreadPoolExecutor) -> asyncio.Future[T]:
         launched = self._launcher.submit(launch)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from itertools import count
 from time import monotonic
 
 from ekiden.cache.spill import Backup
@@ -14,8 +15,11 @@ from ekiden.worker.lender import Lender
 from ekiden.worker.puller import Puller
 from ekiden.worker.switchboard import Switchboard
 from ekiden.worker.transport import Transport
+from ekiden.worker.watchdog import watch_device
 
 _TICK_S = 0.25  # how late a deadline may be noticed
+_TICKS_PER_BEAT = 4
+_QUIET_TICKS = 3  # time for the last reports to leave, and for a request that was on its way to arrive
 
 
 class Engine:
@@ -37,11 +41,22 @@ class Engine:
     def wake(self) -> None:
         self._woken.set()
 
-    async def run(self) -> None:
-        """Until cancelled. A device error ends it too, for the pool's contents are then unknown."""
+    async def drain(self) -> None:
+        """Returns when nothing is held for any request."""
+        self.switchboard.draining = True
+        self.wake()
+        quiet = 0
+        while quiet < _QUIET_TICKS or len(self._scheduler.leases):
+            await asyncio.sleep(_TICK_S)
+            load = self._scheduler.load(monotonic())
+            quiet = 0 if load.running or load.waiting else quiet + 1
+
+    async def run(self, worker_id: str, hang_timeout_s: float) -> None:
+        """Until cancelled. A device that fails or hangs ends it too: the pool's contents are then unknown."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
+                tasks.create_task(watch_device(worker_id, self._device, hang_timeout_s))
                 while True:
                     await self._woken.wait()
                     self._woken.clear()
@@ -72,7 +87,8 @@ class Engine:
                 return
             if not (plan := self._scheduler.plan(now)):
                 return
-            tasks.create_task(self._apply(self._device.step(plan)))
+            expected_s = self._scheduler.pacer.free_s(now) - now
+            tasks.create_task(self._apply(self._device.step(plan, expected_s)))
 
     async def _apply(self, step: Awaitable[StepResult]) -> None:
         self._scheduler.apply(await step, monotonic())
@@ -85,6 +101,8 @@ class Engine:
         self.wake()
 
     async def _tick(self) -> None:
-        while True:
+        for ticks in count():
+            if ticks % _TICKS_PER_BEAT == 0:
+                self.switchboard.beat()
             self.wake()
             await asyncio.sleep(_TICK_S)

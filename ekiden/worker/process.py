@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import jax
@@ -16,13 +17,17 @@ from ekiden.cost.model import Links
 from ekiden.multihost.host import Host
 from ekiden.multihost.post import Post
 from ekiden.multihost.runtime import join_runtime, require_same, share
+from ekiden.rpc.channels import secure
+from ekiden.rpc.draining import drain_workers
 from ekiden.runner.devices import claim_devices, hardware_of
 from ekiden.scheduler.role import Role, roles_for, shapes_for
 from ekiden.timed.runner import TimedHostTier, TimedRunner
 from ekiden.worker.background import in_background
 from ekiden.worker.buffers import reuse_freed_frames
+from ekiden.worker.door import Door
 from ekiden.worker.server import Equipment, WorkerServer
 from ekiden.worker.transport import Transport
+from ekiden.worker.watchdog import watch_event_loop
 
 log = logging.getLogger(__name__)
 
@@ -53,34 +58,83 @@ class Site:
     """Where a process runs."""
 
     host: str
-    ports: Mapping[Member, int]  # a worker that is left out takes any free port
+    ports: Mapping[
+        Member, int
+    ]  # a worker that is left out takes a free one, of `worker_port`'s if that is set
     engines_on_host: int
     host_index: int = 0
     coordinator: str = ""  # an address of host 0, if the group has several hosts
 
 
+class _Stop(Exception):
+    """Ends a task group."""
+
+
 async def serve_group(
-    config: Config, group: Group, site: Site, parts: Parts, on_ready: Callable[[list[str]], object]
+    config: Config,
+    group: Group,
+    site: Site,
+    parts: Parts,
+    on_ready: Callable[[list[str]], object],
+    terminated: Future[None] | None = None,
 ) -> None:
-    """Serve until cancelled. Once the group is compiled, `on_ready` gets this host's workers' addresses."""
+    """Serve until cancelled, or until `terminated` is done and the whole group has drained.
+
+    Once the group is compiled, `on_ready` gets this host's workers' addresses.
+    """
     config.check_runner()
-    async with asyncio.TaskGroup() as tasks:
-        host = None if config.runner == "timed" else await open_host(config, group, site, tasks)
-        members = host.led if host else group.members
-        servers = {
-            one: WorkerServer(one.id, group.name, site.host, site.ports.get(one, 0)) for one in members
-        }
-        if host:
-            equipment = await in_background(_equip, config, host, site, parts)
-        else:
-            equipment = {member: _equip_timed(config, group, member, parts) for member in members}
-        settle_garbage_collector()
-        reuse_freed_frames()
-        for member, server in servers.items():
-            tasks.create_task(server.run(equipment[member], config.transfer_timeout_s))
-            await server.started.wait()
-            log.info("%s: ready at %s", member.id, server.address)
-        on_ready([server.address for server in servers.values()])
+    secure(config)
+    workers: list[str] = []
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_drain_when(terminated or Future(), workers, config.drain_timeout_s))
+            host = None if config.runner == "timed" else await open_host(config, group, site, tasks)
+            led, addresses = await _start_workers(config, group, site, parts, host, tasks)
+            workers += addresses
+            tasks.create_task(watch_event_loop(config.hang_timeout_s))
+            on_ready(led)
+    except* _Stop:
+        pass
+
+
+async def _start_workers(
+    config: Config, group: Group, site: Site, parts: Parts, host: Host | None, tasks: asyncio.TaskGroup
+) -> tuple[list[str], list[str]]:
+    """Gives the addresses of the workers that this host leads, and of all the group's."""
+    members = host.led if host else group.members
+    doors = [
+        Door(site.host, [site.ports[m]] if m in site.ports else config.worker_ports or [0]) for m in members
+    ]
+    addresses = led = [door.address for door in doors]
+    if host and host.post:
+        addresses = " ".join(await in_background(share, "workers", " ".join(led))).split()
+    if not members and config.worker_ports:  # for `ekiden drain`
+        doors.append(Door(site.host, config.worker_ports))
+        tasks.create_task(doors[0].stand_alone())
+    for door in doors:
+        door.group = addresses
+
+    if host:
+        equipment = await in_background(_equip, config, host, site, parts)
+    else:
+        equipment = {member: _equip_timed(config, group, member, parts) for member in members}
+    settle_garbage_collector()
+    reuse_freed_frames()
+    for member, door in zip(members, doors, strict=False):
+        server = WorkerServer(member.id, group.name, door)
+        tasks.create_task(server.run(equipment[member], config.transfer_timeout_s, config.hang_timeout_s))
+        await server.started.wait()
+        log.info("%s: ready at %s", member.id, server.address)
+    return led, addresses
+
+
+async def _drain_when(terminated: Future[None], workers: list[str], timeout_s: float) -> None:
+    """The group cannot outlive any of its hosts, so all its workers drain. Until it is ready it has none."""
+    await asyncio.wrap_future(terminated)
+    log.info("Draining, for up to %g s", timeout_s)
+    if late := await drain_workers(workers, timeout_s):
+        log.warning("Requests are still on %s. Their routers will start them again.", ", ".join(late))
+    raise _Stop
 
 
 async def open_host(config: Config, group: Group, site: Site, tasks: asyncio.TaskGroup) -> Host:

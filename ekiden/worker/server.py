@@ -10,9 +10,9 @@ from ekiden.core.messages import Hello
 from ekiden.core.runner import Runner
 from ekiden.cost.model import Costs
 from ekiden.rpc import worker_pb2_grpc
-from ekiden.rpc.channels import open_server
 from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
+from ekiden.worker.door import Door
 from ekiden.worker.engine import Engine
 from ekiden.worker.host_tier import HostMemory, HostTier
 from ekiden.worker.service import WorkerService
@@ -29,15 +29,13 @@ class Equipment:
 
 
 class WorkerServer:
-    """It takes its port when made, which must be on the event loop that will run it."""
-
-    def __init__(self, worker_id: str, group: str, host: str, port: int) -> None:
+    def __init__(self, worker_id: str, group: str, door: Door) -> None:
         self.id = worker_id
         self.started = asyncio.Event()
         self._group = group
-        self._server, self.address = open_server(host, port)
+        self._server, self.address = door.server, door.address
 
-    async def run(self, equipment: Equipment, transfer_timeout_s: float) -> None:
+    async def run(self, equipment: Equipment, transfer_timeout_s: float, hang_timeout_s: float) -> None:
         """Serve until cancelled."""
         runner, transport, costs = equipment.runner, equipment.transport, equipment.costs
         info = runner.info
@@ -50,7 +48,7 @@ class WorkerServer:
         await self._server.start()
         self.started.set()
         try:
-            await engine.run()
+            await engine.run(self.id, hang_timeout_s)
         finally:
             await self._server.stop(grace=None)
             await transport.close()

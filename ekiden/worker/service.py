@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from time import monotonic
+from typing import Any
 
 import grpc
 
@@ -17,6 +18,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, hello: Hello, engine: Engine) -> None:
         self._hello = hello
         self._engine = engine
+
+    async def Drain(self, request: worker_pb2.Empty, context: Any) -> worker_pb2.Empty:
+        await self._engine.drain()
+        return request
 
     async def Connect(  # type: ignore[override]  # it writes to the context, so `finally` runs on cancellation
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ekiden.core.messages import CacheChanges, Cancel, Command, Output, Report, Start
+from ekiden.core.messages import CacheChanges, Cancel, Command, Drain, Output, Report, Start
 from ekiden.scheduler.scheduler import Scheduler
 
 
@@ -22,6 +22,7 @@ class Switchboard:
     """Every router hears of the cache and the load. Only a request's own router hears its tokens."""
 
     def __init__(self, scheduler: Scheduler) -> None:
+        self.draining = False
         self._scheduler = scheduler
         self._lines: list[Line] = []
         self._owners: dict[str, Line] = {}
@@ -37,11 +38,19 @@ class Switchboard:
     def receive(self, line: Line, commands: Iterable[Command], now: float) -> None:
         for command in commands:
             line.commands_seen += 1
+            if isinstance(command, Drain):
+                self.draining = True
+                continue
             if isinstance(command, Start):
                 self._owners[command.request.id] = line
             elif isinstance(command, Cancel):
                 self._owners.pop(command.id, None)
             self._scheduler.handle(command, now)
+
+    def beat(self) -> None:
+        """Have the next `report` go to every router, even with nothing new."""
+        for line in self._lines:
+            line.told = None
 
     def report(self, now: float, compilations: int, pulled_bytes: Mapping[str, int]) -> None:
         """Send each router what is new to it, if anything is."""
@@ -62,12 +71,13 @@ class Switchboard:
             tiers: tuple[CacheChanges, CacheChanges] = (
                 changes if line.reports else (cache.device.contents(), cache.host.contents())
             )
-            if line.outputs or any(tiers) or pulled_bytes or line.told != (line.commands_seen, state):
-                outputs, line.outputs = line.outputs, []
+            telling = (line.commands_seen, state, self.draining)
+            if line.outputs or any(tiers) or pulled_bytes or line.told != telling:
+                counts = (compilations, pulled_bytes)
                 line.deliver(
                     Report(
-                        line.reports, line.commands_seen, *state, outputs, *tiers, compilations, pulled_bytes
+                        line.reports, line.commands_seen, *state, line.outputs, *tiers, *counts, self.draining
                     )
                 )
                 line.reports += 1
-                line.told = (line.commands_seen, state)
+                line.outputs, line.told = [], telling

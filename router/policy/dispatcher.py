@@ -3,17 +3,18 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from ekiden.core.messages import Command, Fetch, Output, Park, Report, Resume, Source, Status
-from router.generation import Job, JobError, Progress
+from ekiden.core.messages import Command, Drain, Fetch, Output, Park, Report, Resume, Source, Status
+from router.generation import Job, JobError, Journey, Progress
 from router.policy.admission import Admission, Verdict
 from router.policy.fleet import Fleet
 from router.policy.flight import Flight, Leg
+from router.policy.journal import Journal
 from router.policy.legs import Legs
+from router.policy.recovery import Recovery
 from router.policy.route import Policy, Route
 from router.policy.worker import Worker
 
 TICK_S = 0.05
-_MAX_LOSSES = 3  # a request that crashes each worker it reaches must not take the whole pool
 _FINISHES: dict[Status, Literal["stop", "length"]] = {Status.STOP: "stop", Status.LENGTH: "length"}
 _ERRORS: dict[Status, Literal["invalid", "failed"]] = {Status.INVALID: "invalid", Status.FAILED: "failed"}
 
@@ -37,43 +38,69 @@ class Dispatcher:
     `ekiden.core.messages` shows the messages of a hand-off and of a move.
     """
 
-    def __init__(self, fleet: Fleet, policy: Policy, admission: Admission, router_id: str) -> None:
+    def __init__(
+        self, fleet: Fleet, policy: Policy, admission: Admission, router_id: str, restart_wait_s: float = 120
+    ) -> None:
         self._fleet = fleet
         self._policy = policy
         self._admission = admission
         self._effects: list[Effect] = []
         self._legs = Legs(router_id, lambda worker, command: self._effects.append(Send(worker, command)))
         self._flights: dict[int, Flight] = {}
+        self._journals: dict[Flight, Journal] = {}
+        self._recovery = Recovery(policy)
+        self._restart_wait_s = restart_wait_s
+        self._served_s = 0.0  # the last time that a worker was ready, or was lost
+
+    @property
+    def waiting(self) -> int:
+        return sum(flight.running is None for flight in self._flights.values())
 
     def take_effects(self) -> list[Effect]:
         effects, self._effects = self._effects, []
         return effects
 
-    def submit(self, key: int, job: Job, now: float) -> None:
+    def submit(self, key: int, job: Job, now: float) -> Journey:
         """`key` names the job in replies."""
+        journey = Journey()
         if self._fleet.identity is None:
             self._effects.append(Reply(key, JobError("unavailable", "No worker is ready.")))
-            return
+            return journey
         self._flights[key] = flight = Flight(key, job, self._fleet.identity, now)
-        self._obey(self._admission.arrive(flight, now), now)
+        self._journals[flight] = Journal(journey, now)
+        if refusal := self._recovery.refusal(flight, now):
+            self._fail(flight, refusal)
+        else:
+            self._obey(self._admission.arrive(flight, now), now)
+        return journey
 
     def cancel(self, key: int) -> None:
         if flight := self._flights.pop(key, None):
+            del self._journals[flight]
             self._admission.answered(flight)
-            for leg in (flight.lending, flight.running, flight.held):
-                self._legs.cancel(leg)
+            self._recovery.forget(flight)
+            self._legs.cancel_all(flight)
+
+    def drain(self, worker: Worker) -> None:
+        worker.state = "draining"
+        worker.note_sent(Drain())
+        self._effects.append(Send(worker, Drain()))
 
     def tick(self, now: float) -> None:
         """Call about every `TICK_S`."""
         self._fleet.pool_costs()
+        if not self._fleet.ready():
+            if now - self._served_s > self._restart_wait_s:
+                for flight in [flight for flight in self._flights.values() if flight.running is None]:
+                    self._fail(flight, _no_worker())
+            return
+        self._served_s = now
         for worker in self._fleet.workers.values():
-            if not worker.load.streams and worker.state == "ready":
-                continue
             if worker.state == "draining":
-                self._move_streams(worker, now, urgently=True)
-            elif worker.role == "prefill" or self._policy.is_overloaded(worker):
+                self._evacuate(worker, now)
+            elif worker.load.streams and (worker.role == "prefill" or self._policy.is_overloaded(worker)):
                 self._move_streams(worker, now, urgently=False)
-        self._obey(self._admission.review(now), now)
+        self._review(now)
 
     def on_report(self, worker: Worker, report: Report, now: float) -> None:
         streams = worker.load.streams
@@ -84,30 +111,32 @@ class Dispatcher:
                     self._on_ready(leg, now)
                 else:
                     self._on_output(leg, output, now)
-        if worker.load.streams < streams:
-            self._obey(self._admission.review(now), now)
+        if worker.load.streams < streams and self._fleet.ready():
+            self._review(now)
 
     def on_worker_lost(self, worker: Worker, now: float) -> None:
         lost = self._legs.on(worker)
-        orphans = [leg.flight for leg in lost if leg is leg.flight.running]
+        orphans = [leg for leg in lost if leg is leg.flight.running]
         unstarted = [leg.flight.running for leg in lost if leg is leg.flight.held]
         for leg in lost:
             self._legs.forget(leg)
         self._fleet.remove(worker)
+        self._served_s = now
         for running in unstarted:
-            if running and not running.length:
-                self._legs.start(running, now)
-        for flight in orphans:
-            flight.losses += 1
-            if flight.losses == _MAX_LOSSES:
-                self._fail(
-                    flight, JobError("failed", f"{_MAX_LOSSES} workers died while running this request.")
-                )
-            elif flight.held:
-                self._pass_baton(flight, None, now)
-            else:
-                self._legs.cancel(flight.lending)
-                self._launch(flight, self._policy.route(flight, now), now)
+            self._start_if_waiting(running, now)
+        for leg in orphans:
+            self._strand(leg.flight, now, suspected=leg.length > 0 and worker.state == "ready")
+
+    def _strand(self, flight: Flight, now: float, *, suspected: bool) -> None:
+        """Whatever its other legs have pulled stays in their caches, where the next route finds it."""
+        self._legs.cancel_all(flight)
+        self._journals[flight].journey.recoveries += 1
+        if error := self._recovery.strand(flight, now, suspected=suspected):
+            self._fail(flight, error)
+
+    def _review(self, now: float) -> None:
+        self._obey(self._recovery.review(now), now)
+        self._obey(self._admission.review(now), now)
 
     def _obey(self, verdicts: Iterable[Verdict], now: float) -> None:
         for flight, verdict in verdicts:
@@ -116,10 +145,11 @@ class Dispatcher:
             else:
                 self._launch(flight, verdict, now)
 
-    def _launch(self, flight: Flight, route: Route | None, now: float) -> None:
-        if route is None or flight.identity != self._fleet.identity:
-            self._fail(flight, JobError("unavailable", "No worker is left to run this request."))
+    def _launch(self, flight: Flight, route: Route, now: float) -> None:
+        if flight.identity != self._fleet.identity:
+            self._fail(flight, _no_worker())
             return
+        self._journals[flight].launched(flight, route.prefill, now)
         flight.running = self._legs.open(flight, route.prefill, now, computes=True, decodes=not route.decode)
         # The decode worker goes first, so that a first token is never followed by a wait for room.
         if route.decode and flight.job.max_tokens - flight.generated > 1:
@@ -130,10 +160,16 @@ class Dispatcher:
             )
         self._legs.start(flight.held or flight.running, now)
 
+    def _start_if_waiting(self, running: Leg | None, now: float) -> None:
+        """For when the leg that was to be ready first is gone."""
+        if running and not running.length:
+            self._legs.start(running, now)
+
     def _on_ready(self, leg: Leg, now: float) -> None:
         running, held = leg.flight.running, leg.flight.held
         if leg is running:
             self._legs.cancel(leg.flight.lending)  # the acknowledgement
+            self._journals[leg.flight].decoding(now)
         if not (running and held):
             return
         if leg is running:
@@ -154,8 +190,12 @@ class Dispatcher:
             leg.worker.index.computing.pop(leg.id, None)
             if not flight.generated:
                 self._admission.answered(flight)
-                flight.first_token_s = now
-                flight.cached_tokens, flight.prefill_worker = output.cached_tokens, leg.worker.id
+                flight.first_token_s, flight.prefill_worker = now, leg.worker.id
+                flight.cached_tokens = self._journals[flight].first_token(
+                    output.cached_tokens, now, hands_off=leg.hands_off
+                )
+            else:
+                self._journals[flight].decoding(now)
         flight.tokens.extend(output.tokens)
         if flight.lending:
             self._legs.cancel(flight.lending)
@@ -175,19 +215,33 @@ class Dispatcher:
 
     def _take_over(self, flight: Flight, parked: Leg, now: float) -> None:
         flight.lending, flight.running = parked, None
-        source = _source(parked.worker, len(flight.tokens) - 1)
-        if flight.held:
-            self._pass_baton(flight, None if parked.hands_off else source, now)
-            return
-        # The worker that was to take over is lost. The next finds the pages in the cache.
-        self._legs.cancel(parked)
-        self._launch(flight, self._policy.new_home(flight, now) or self._policy.route(flight, now), now)
+        if leg := flight.held:
+            flight.running, flight.held = leg, None
+            self._journals[flight].journey.moves += not parked.hands_off
+            source = None if parked.hands_off else _source(parked.worker, len(flight.tokens) - 1)
+            self._legs.send(leg, Resume(leg.id, flight.tokens[leg.length :], flight.pace(now), source))
+        elif route := self._policy.new_home(flight, now):
+            # The worker that was to take over is gone. The next finds the pages in the cache.
+            self._legs.cancel(parked)
+            self._launch(flight, route, now)
+        else:
+            self._strand(flight, now, suspected=False)
 
-    def _pass_baton(self, flight: Flight, source: Source | None, now: float) -> None:
-        assert flight.held
-        leg = flight.running = flight.held
-        flight.held = None
-        self._legs.send(leg, Resume(leg.id, flight.tokens[leg.length :], flight.pace(now), source))
+    def _evacuate(self, worker: Worker, now: float) -> None:
+        """A prompt starts again elsewhere, and pulls what is computed. With nowhere to go, a job stays."""
+        if not self._fleet.ready("decode"):
+            return
+        for leg in self._legs.on(worker):
+            flight = leg.flight
+            if leg is flight.held:
+                self._legs.cancel(leg)
+                self._start_if_waiting(flight.running, now)
+            elif (
+                leg is flight.running and not flight.generated and (route := self._policy.route(flight, now))
+            ):
+                self._legs.cancel_all(flight)
+                self._launch(flight, route, now)
+        self._move_streams(worker, now, urgently=True)
 
     def _move_streams(self, worker: Worker, now: float, *, urgently: bool) -> None:
         """All of them if `urgently`. Otherwise one at a time, and only to a worker that has room."""
@@ -207,6 +261,10 @@ class Dispatcher:
     def _fail(self, flight: Flight, error: JobError) -> None:
         self._effects.append(Reply(flight.key, error))
         self.cancel(flight.key)
+
+
+def _no_worker() -> JobError:
+    return JobError("unavailable", "No worker is left to run this request.")
 
 
 def _source(worker: Worker, tokens: int) -> Source:

@@ -54,6 +54,10 @@ class Legs:
             if leg.length:
                 self.send(leg, Cancel(leg.id))
 
+    def cancel_all(self, flight: Flight) -> None:
+        for leg in (flight.lending, flight.running, flight.held):
+            self.cancel(leg)
+
     def forget(self, leg: Leg) -> None:
         del self.by_id[leg.id]
         leg.worker.unbook(leg.id)

@@ -27,13 +27,18 @@ class Worker:
         self.prefill_busy_s = 0.0
         self.sending_until_s = 0.0  # when its links are free of the pulls that this router has ordered
         self.receiving_until_s = 0.0
-        self._commands_sent = 0
+        self._commands_sent = self._commands_seen = 0
         self._bookings: dict[str, Load] = {}
         self._unseen: deque[tuple[int, str]] = deque()  # the number of each Start, and its request
 
     @property
     def sequences(self) -> int:
         return self.load.running + self.load.waiting
+
+    @property
+    def unanswered(self) -> int:
+        """How many of this router's commands its reports do not reflect yet."""
+        return self._commands_sent - self._commands_seen
 
     @property
     def running_step_s(self) -> float:
@@ -69,8 +74,11 @@ class Worker:
     def note_report(self, report: Report) -> None:
         self.reported, self.role, self.own_costs = report.load, report.role, report.costs
         self.compilations, self.prefill_busy_s = report.compilations, report.prefill_busy_s
+        if report.draining and self.state == "ready":
+            self.state = "draining"
         if report.device or report.host:
             self.index.update(report.device, report.host)
+        self._commands_seen = report.commands_seen
         while self._unseen and self._unseen[0][0] <= report.commands_seen:
             self._bookings.pop(self._unseen.popleft()[1], None)
         self._add_up()

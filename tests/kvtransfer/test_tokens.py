@@ -56,12 +56,12 @@ def test_a_hand_off_and_the_next_turn_give_the_reference_tokens(runners, kind, p
         async with pair(runners, kind, prefill, decode) as cluster:
             compilations, layout = count_compilations(), runners[1].info.identity.layout
             assert (await cluster.complete(REFERENCE.prompt, 20))[0] == REFERENCE.continuation[:20]
-            assert cluster.pulled_bytes(kind) == 18 * layout.page_bytes  # 70 tokens
+            assert await cluster.pulled_bytes(kind) == 18 * layout.page_bytes  # 70 tokens
 
             # The prefill worker fetches pages 17 to 21 of the reply, and sends back only page 22.
             tokens, _ = await cluster.complete(REFERENCE.prompt + REFERENCE.continuation[:20], 4)
             assert tokens == REFERENCE.continuation[20:]
-            assert cluster.pulled_bytes(kind) == (18 + 5 + 1) * layout.page_bytes
+            assert await cluster.pulled_bytes(kind) == (18 + 5 + 1) * layout.page_bytes
             assert count_compilations() == compilations
 
     asyncio.run(run())
@@ -112,6 +112,6 @@ def test_pages_that_stop_coming_are_recomputed(runners, kind, fault, monkeypatch
     async def run():
         async with pair(runners, kind, 1, 2, timeout_s=0.5) as cluster:
             assert (await cluster.complete(REFERENCE.prompt, 24))[0] == REFERENCE.continuation
-            assert cluster.pulled_bytes(kind) <= 8 * runners[1].info.identity.layout.page_bytes
+            assert await cluster.pulled_bytes(kind) <= 8 * runners[1].info.identity.layout.page_bytes
 
     asyncio.run(run())

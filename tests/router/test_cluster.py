@@ -9,7 +9,6 @@ from ekiden.config.schema import Config
 from ekiden.worker import service
 from router.cluster import Cluster
 from router.discovery import resolve
-from router.generation import JobError
 from tests.support.checksum_runner import VOCAB_SIZE, continuation
 from tests.support.local_cluster import checksum_runner, eventually, local_cluster
 
@@ -47,7 +46,7 @@ def test_a_client_that_does_not_read_holds_up_no_other():
             assert list((await unread.next()).tokens) == continuation([1], 30)
 
 
-def test_a_stream_outlives_its_worker_and_fails_with_the_last_one():
+def test_a_stream_outlives_its_worker_and_waits_when_it_was_the_last_one():
     @run
     async def _():
         async with local_cluster(pools("decode-0", "decode-1")) as cluster:
@@ -58,12 +57,13 @@ def test_a_stream_outlives_its_worker_and_fails_with_the_last_one():
             assert [*first.tokens, *rest] == continuation(PROMPT, 200)
             assert last.decode_worker != first.decode_worker
 
-            generation = cluster.generate(PROMPT, 4000)
-            await generation.next()
+            generation = cluster.generate(PROMPT, 300)
+            first = await generation.next()
             await cluster.stop(last.decode_worker)
-            with pytest.raises(JobError, match="No worker is left"):
-                await cluster.finish(generation)
+            await eventually(lambda: cluster.router.waiting == 1)
             assert cluster.router.unready_reason == "No decode worker is ready."
+            await cluster.add("decode-2", checksum_runner("decode", pages=1024))
+            assert [*first.tokens, *(await cluster.finish(generation))[0]] == continuation(PROMPT, 300)
 
 
 def test_a_new_router_learns_the_caches_and_the_old_ones_requests_end():

@@ -9,12 +9,14 @@ from decode_worker.role import DecodeRole
 from ekiden.config.schema import Config
 from ekiden.core.messages import Load
 from ekiden.core.request import Sampling, token_array
+from ekiden.worker.door import Door
 from ekiden.worker.server import Equipment, WorkerServer
 from kvtransfer.grpc_transport import GrpcTransport
 from prefill_worker.role import PrefillRole
 from router.cluster import Cluster
 from router.generation import Job
 from tests.support.checksum_runner import COSTS, VOCAB_SIZE, ChecksumRunner, checksum_info
+from tests.support.processes import are_idle
 
 ROLES = {"prefill": PrefillRole(), "decode": DecodeRole()}
 
@@ -38,11 +40,11 @@ class LocalCluster:
         self._timeout_s = timeout_s
         self.tasks["router"] = asyncio.create_task(self.router.run(self._discover))
 
-    async def add(self, name, runner, transport=None):
+    async def add(self, name, runner, transport=None, hang_timeout_s=60):
         """The name starts with the role, as in "decode-0". Call `connected` after the last."""
-        server = WorkerServer(name, name, "127.0.0.1", 0)
+        server = WorkerServer(name, name, Door("127.0.0.1", [0]))
         equipment = Equipment(runner, transport or GrpcTransport(), [ROLES[name.partition("-")[0]]], COSTS)
-        self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s))
+        self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s, hang_timeout_s))
         await server.started.wait()
         self.addresses[name], self.schedulers[name] = server.address, server.scheduler
 
@@ -82,7 +84,9 @@ class LocalCluster:
     async def idle(self):
         await eventually(lambda: all(scheduler.load(0) == Load() for scheduler in self.schedulers.values()))
 
-    def pulled_bytes(self, transport):
+    async def pulled_bytes(self, transport):
+        """Counts arrive by report, so it waits for the report that says that the last pull is over."""
+        await eventually(lambda: are_idle(self.router.describe_workers()))
         return self.registry.get_sample_value("ekiden_kv_transfer_bytes_total", {"transport": transport}) or 0
 
     async def _discover(self):

@@ -40,6 +40,12 @@ def wait_for(condition, timeout_s=30):
     return value
 
 
+def are_idle(workers):
+    """Of the rows of `/admin/cluster`. With a command unanswered, a row may be from before the request."""
+    held = ("running", "waiting", "leases", "pages_in_use", "unanswered")
+    return not any(worker[key] for worker in workers for key in held)
+
+
 class Deployment:
     """A config file, the processes started from it, and a client for its router."""
 
@@ -102,15 +108,14 @@ class Deployment:
         wait_for(ready, timeout_s=280)
 
     def wait_until_idle(self):
-        def held(worker):
-            return worker["running"] + worker["waiting"] + worker["leases"] + worker["pages_in_use"]
-
-        wait_for(lambda: not any(map(held, self.workers().values())))
+        wait_for(lambda: are_idle(self.workers().values()))
 
     def workers(self):
         return {worker["id"]: worker for worker in self.http.get("/admin/cluster").json()["workers"]}
 
     def pulled_bytes(self, transport):
+        """Counts arrive by report, so it waits for the report that says that the last pull is over."""
+        self.wait_until_idle()
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return sum(
             sample.value

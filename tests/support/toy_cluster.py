@@ -12,13 +12,13 @@ import numpy as np
 
 from decode_worker.role import DecodeRole
 from ekiden.core.errors import TransferError
-from ekiden.core.messages import Hello
+from ekiden.core.messages import Drain, Hello
 from ekiden.core.request import Sampling, token_array
 from ekiden.cost.model import Link, Links
 from ekiden.scheduler.pulls import HOST_TIER, StartPull
 from ekiden.scheduler.role import roles_for, shapes_for
 from ekiden.scheduler.scheduler import Scheduler
-from ekiden.worker.switchboard import Switchboard
+from ekiden.worker.switchboard import Line, Switchboard
 from prefill_worker.role import PrefillRole
 from router.generation import Job, JobError, Targets
 from router.policy.admission import Admission
@@ -142,7 +142,7 @@ class ToyCluster:
             self.fleet, policy, Admission(self.fleet, policy, max_queue, {}), "router"
         )
         self.workers = {}
-        self.news = defaultdict(list)
+        self.news, self.journeys = defaultdict(list), {}
         self._info = info
         self._roles = {"prefill": PrefillRole(), "decode": DecodeRole()}
         self._numbers = defaultdict(count)
@@ -162,6 +162,12 @@ class ToyCluster:
         self.dispatcher.on_worker_lost(worker.view, self.now)
         self.settle()
 
+    def drain(self, name):
+        """As from outside: the router hears of it only by report."""
+        worker = self.workers[name]
+        worker.switchboard.receive(Line(None), [Drain()], self.now)
+        self.settle()
+
     def submit(self, prompt, max_tokens, seed=0, stop_tokens=(), tenant="", targets=None):
         key = next(self._numbers["job"])
         job = Job(
@@ -172,7 +178,7 @@ class ToyCluster:
             tenant,
             targets or Targets(),
         )
-        self.dispatcher.submit(key, job, self.now)
+        self.journeys[key] = self.dispatcher.submit(key, job, self.now)
         self.settle()
         return key
 
@@ -215,6 +221,7 @@ class ToyCluster:
         assert not self.dispatcher._legs.by_id
         assert not self.dispatcher._admission._unanswered
         assert not self.dispatcher._flights
+        assert not self.dispatcher._recovery._cases
         for worker in self.workers.values():
             cache = worker.scheduler.cache
             assert worker.view.load == worker.scheduler.load(0) == type(worker.view.load)()
@@ -224,3 +231,11 @@ class ToyCluster:
             index = worker.view.index
             assert (index._device, index._host) == (set(cache.device._pages), set(cache.host._pages))
             assert not index.computing
+
+
+def prompt_of(length, first=0):
+    return [(first + 3 * index) % 100 for index in range(length)]
+
+
+def computed(cluster):
+    return {name: worker.runner.computed_tokens for name, worker in cluster.workers.items()}

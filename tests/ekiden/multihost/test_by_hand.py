@@ -15,7 +15,7 @@ from ekiden.worker.command import Options, run_worker
 from ekidenctl.parts import PARTS
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.local_cluster import LocalCluster, eventually
-from tests.support.processes import Deployment, free_port, wait_for
+from tests.support.processes import Deployment, are_idle, free_port, wait_for
 from tests.support.references import tiny_reference
 from tests.support.runners import small_runner
 
@@ -62,7 +62,7 @@ async def routed(group, *roles, runners=None):
         await eventually(lambda: all(worker["compilations"] for worker in workers()))
         compilations = {(worker["id"], worker["compilations"]) for worker in workers()}
         yield cluster
-        await eventually(lambda: not any(w["running"] + w["leases"] + w["pages_in_use"] for w in workers()))
+        await eventually(lambda: are_idle(workers()))
         assert {(worker["id"], worker["compilations"]) for worker in workers()} <= compilations
     finally:
         for name in list(cluster.tasks):
@@ -78,10 +78,10 @@ def test_pages_go_from_a_worker_of_two_processes_to_one_of_another_layout_and_ba
             router = routed(group, "prefill", runners={"decode-0": group.other_layout})
         async with router as cluster:
             assert (await cluster.complete(TEXT[:70], 20, tenant=link))[0] == TEXT[70:90]
-            assert cluster.pulled_bytes(link) == 5 * PAGE_BYTES
+            assert await cluster.pulled_bytes(link) == 5 * PAGE_BYTES
             assert (await cluster.complete(TEXT[:90], 4, tenant=link))[0] == TEXT[90:]
             assert (
-                cluster.pulled_bytes(link) == (5 + 1 + 1) * PAGE_BYTES
+                await cluster.pulled_bytes(link) == (5 + 1 + 1) * PAGE_BYTES
             )  # the reply's page back, and a new one
 
     asyncio.run(run())
@@ -104,8 +104,8 @@ def test_a_storm_of_conversations_crosses_both_ways_amid_steps_and_cancellations
     async def run():
         async with routed(group, "prefill", "decode") as cluster:
             await asyncio.gather(*(converse(cluster, name) for name in "abcd"))
-            assert cluster.pulled_bytes("ici") > 50 * PAGE_BYTES
-            assert cluster.pulled_bytes("grpc") == 0
+            assert await cluster.pulled_bytes("ici") > 50 * PAGE_BYTES
+            assert await cluster.pulled_bytes("grpc") == 0
 
     asyncio.run(run())
     assert "recomputed" not in group.log()

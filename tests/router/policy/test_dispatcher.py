@@ -1,34 +1,9 @@
-import random
-
 import pytest
 
 from tests.support.checksum_runner import POISON, VOCAB_SIZE, continuation
-from tests.support.toy_cluster import TIMEOUT_S, ToyCluster
+from tests.support.toy_cluster import TIMEOUT_S, computed, prompt_of
 
 PAGE = 4
-
-
-@pytest.fixture(params=range(3))
-def toy(request):
-    """Makes a cluster whose events come in a seeded order, and checks that it ends with nothing held."""
-    clusters = []
-
-    def make(**options):
-        clusters.append(ToyCluster(random.Random(request.param), **options))
-        return clusters[-1]
-
-    yield make
-    for cluster in clusters:
-        cluster.run()
-        cluster.check_at_rest()
-
-
-def prompt_of(length, first=0):
-    return [(first + 3 * index) % 100 for index in range(length)]
-
-
-def computed(cluster):
-    return {name: worker.runner.computed_tokens for name, worker in cluster.workers.items()}
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 5, 15, 16, 17, 32, 33])
@@ -125,19 +100,6 @@ def test_streams_that_outgrow_the_pool_are_preempted_and_finish(toy):
     assert computed(cluster)["decode-0"] > 4 * 42
 
 
-def test_a_drained_workers_stream_moves_with_its_kv(toy):
-    cluster, prompt = toy(prefill=0), prompt_of(10)
-    key = cluster.submit(prompt, 200)
-    cluster.run(until=lambda: cluster.tokens(key))
-    cluster.add("decode")
-    cluster.workers["decode-0"].view.state = "draining"
-    cluster.settle()
-    cluster.run()
-    assert cluster.tokens(key) == continuation(prompt, 200)
-    assert cluster.news[key][-1].decode_worker == "decode-1"
-    assert sum(computed(cluster).values()) == 10 + 199
-
-
 def test_an_expired_lease_leads_to_recomputing(toy):
     cluster, prompt = toy(), prompt_of(30)
     key = cluster.submit(prompt, 5)
@@ -147,16 +109,6 @@ def test_an_expired_lease_leads_to_recomputing(toy):
     cluster.run()
     assert cluster.tokens(key) == continuation(prompt, 5)
     assert computed(cluster)["decode-0"] == 30 + 4
-
-
-def test_a_request_that_outlives_three_workers_fails_alone(toy):
-    cluster = toy(prefill=0)
-    key = cluster.submit(prompt_of(5), 100)
-    for number in range(3):
-        cluster.add("decode")
-        cluster.kill(f"decode-{number}")
-    assert "3 workers died" in str(cluster.news[key][-1])
-    assert cluster.complete(prompt_of(5), 3)[0] == continuation(prompt_of(5), 3)
 
 
 @pytest.mark.parametrize(

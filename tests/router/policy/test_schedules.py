@@ -50,14 +50,16 @@ class Storm:
 
     def replace_worker(self):
         worker = self.rng.choice(list(self.cluster.workers.values()))
-        self.cluster.add(worker.view.role)
         self.cluster.kill(worker.name)
+        for _ in range(self.rng.choice([0, 10])):
+            self.cluster.step()
+        self.cluster.add(worker.view.role)
         self.kills += 1
 
     def drain(self):
-        if len(decoders := self.cluster.fleet.ready("decode")) and len(self.cluster.workers) < 7:
+        if (workers := self.cluster.fleet.ready()) and len(self.cluster.workers) < 7:
             self.cluster.add("decode")
-            self.rng.choice(decoders).state = "draining"
+            self.cluster.drain(self.rng.choice(workers).id)
 
     def change_role(self):
         worker = self.rng.choice(list(self.cluster.workers.values()))
@@ -93,7 +95,7 @@ def test_every_job_gets_its_own_tokens_and_nothing_leaks(seed):
             continue
         if isinstance(news[-1], JobError):
             assert ("not finite" in str(news[-1]) and expected is None) or (
-                "workers died" in str(news[-1]) and storm.kills >= 3
+                "workers died" in str(news[-1]).lower() and storm.kills >= 3
             )
         else:
             assert tokens == expected

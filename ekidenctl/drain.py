@@ -1,0 +1,47 @@
+"""`ekiden drain`: empty the workers on this host, before it is taken away."""
+
+import logging
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ekiden.config.load import load_config
+from ekiden.config.schema import Config
+from ekiden.console import run_until_signalled
+from ekiden.core.errors import EkidenError
+from ekiden.core.settings import ROLES
+from ekiden.rpc.channels import join_address, secure
+from ekiden.rpc.draining import drain_workers, workers_behind
+
+__all__ = ["drain", "drain_workers"]
+
+log = logging.getLogger(__name__)
+
+
+def drain(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The workers' config.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Seconds to wait. By default, `drain_timeout_s`.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="Where they listen. By default, loopback and this host's name.")
+    ] = None,
+) -> None:
+    """Move every request off the workers on this host, and off any that share a slice with it."""
+    settings = load_config(config)
+    secure(settings)
+    hosts = [host] if host else ["127.0.0.1", socket.gethostname()]
+    run_until_signalled(_drain(settings, hosts, settings.drain_timeout_s if timeout is None else timeout))
+
+
+async def _drain(config: Config, hosts: list[str], timeout_s: float) -> None:
+    ports = config.worker_ports or [config.port_by_hand(role) for role in ROLES]
+    workers = await workers_behind([join_address(host, port) for host in hosts for port in ports])
+    if not workers:
+        log.info("No worker listens on %s at ports %s", " or ".join(hosts), ", ".join(map(str, ports)))
+    elif late := await drain_workers(workers, timeout_s):
+        raise EkidenError(f"After {timeout_s:g} s, requests are still on {', '.join(sorted(late))}.")
+    else:
+        log.info("Drained %s", ", ".join(sorted(workers)))
