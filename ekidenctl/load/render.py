@@ -13,7 +13,8 @@ from ekidenctl.load.report import Report
 def print_report(report: Report, title: str, *, as_json: bool, **extra: object) -> None:
     """`title` says what was measured or simulated. `extra` adds fields to the JSON."""
     if as_json:
-        print(orjson.dumps(asdict(report) | extra, option=orjson.OPT_INDENT_2).decode())
+        fields = asdict(report) | {"chip_hours": report.chip_hours} | extra
+        print(orjson.dumps(fields, option=orjson.OPT_INDENT_2).decode())
     else:
         Console().print(Text(title, "bold"), _table(report))
 
@@ -28,9 +29,10 @@ def _table(report: Report) -> Table:
             "Largest 5% of prefills served": _percent(report.large_prefills_served),
         },
         {
-            f"Tokens/s per chip (of {report.chips})": f"{report.tokens_per_s_per_chip:,.0f}",
+            f"Tokens/s per chip (of {report.chips:g})": f"{report.tokens_per_s_per_chip:,.0f}",
             "  output only": f"{report.output_tokens_per_s_per_chip:,.1f}",
             "Tokens/s within targets, all chips": f"{report.tokens_per_s_within_targets:,.0f}",
+            "Chip-hours": f"{report.chip_hours:,.4g}",
             "Cache hit rate": _percent(report.cache_hit_rate),
             "  ideal": _percent(report.ideal_cache_hit_rate),
         },

@@ -13,7 +13,7 @@ _LARGE_SHARE = 0.05
 @dataclass(frozen=True, slots=True)
 class Report:
     load: float
-    chips: int
+    chips: float  # the mean, if workers came and went
     duration_s: float
     ttft_target_ms: float
     tpot_target_ms: float
@@ -43,9 +43,13 @@ class Report:
     unfinished: int
     left_out: int
 
+    @property
+    def chip_hours(self) -> float:
+        return self.chips * self.duration_s / 3600
+
 
 def summarise(
-    recorder: Recorder, targets: Targets, now: float, *, load: float, chips: int, left_out: int = 0
+    recorder: Recorder, targets: Targets, now: float, *, load: float, chips: float, left_out: int = 0
 ) -> Report:
     """`now` is when the run stopped. If that was within the window, the window ends there."""
     window, records = recorder.window, recorder.measured

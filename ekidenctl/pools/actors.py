@@ -1,10 +1,14 @@
-"""The processes that Ray runs. Each imports only its own half, so the router never loads JAX."""
+"""The processes that Ray runs. Each imports only its own half, so the router never loads JAX.
+
+No call blocks, so a process that does not answer is frozen, and a new controller finds every actor free.
+No method is `async` either, for Ray would then call them off the main thread, which alone can catch SIGTERM.
+"""
 
 import os
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future, wait
-from typing import Any
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import partial
 
 import ray
 import uvloop
@@ -12,7 +16,8 @@ import uvloop
 from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
-from ekiden.console import configure_logging, first_error
+from ekiden.console import catch_sigterm, configure_logging, first_error
+from ekiden.core.errors import EkidenError
 from ekiden.rpc.channels import join_address
 from router.port import listen
 
@@ -20,61 +25,76 @@ from router.port import listen
 class _Actor:
     """Runs a server on an event loop of its own, so that Ray's calls never delay a token."""
 
-    def _launch(self, server: Coroutine[Any, Any, None]) -> None:
-        self._ended: Future[Any] = Future()
+    def __init__(self) -> None:
+        self._ended: Future[None] = Future()
+        configure_logging()
 
+    def _launch(self, serve: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             """Reports before the loop closes, which waits for threads that may be stuck."""
             try:
-                await server
-                self._ended.set_result(None)
+                await serve()
+                raise EkidenError("it was told to stop")
             except BaseException as error:
                 self._ended.set_exception(first_error(error))
 
-        configure_logging()
         threading.Thread(target=uvloop.run, args=[run()], daemon=True).start()
 
-    def ended(self) -> None:
-        """Blocks while the server lives, then raises what ended it."""
-        self._ended.result()
+    def _raise_if_ended(self) -> None:
+        if self._ended.done():
+            self._ended.result()
 
 
 class WorkerActor(_Actor):
     """One host of a group."""
 
-    def __init__(self, config: Config, group: Group) -> None:
-        self._config = config
-        self._group = group
+    def __init__(self, config: Config, group: Group, host_index: int) -> None:
+        super().__init__()
+        self._config, self._group, self._host_index = config, group, host_index
         self._host = ray.util.get_node_ip_address() if config.ray_address else "127.0.0.1"
+        self._started = False
+        self._led: list[str] | None = None
+        self._terminated = catch_sigterm()
 
-    def free_address(self) -> str:
+    def locate(self) -> tuple[str, str]:
+        """Its node, and a free address there."""
         with listen(self._host, 0) as probe:
-            return join_address(self._host, probe.getsockname()[1])
+            return ray.get_runtime_context().get_node_id(), join_address(self._host, probe.getsockname()[1])
 
-    def start(self, engines_on_host: int, host_index: int, coordinator: str) -> list[str]:
-        """Blocks until the group is ready, then gives the addresses of the workers that this host leads."""
+    def start(self, engines_on_host: int, coordinator: str) -> None:
+        """Only the first call counts."""
+        if not self._started:
+            self._started = True
+            self._launch(partial(self._serve, engines_on_host, coordinator))
+
+    def check(self) -> list[str] | None:
+        """Once the group is ready, the addresses of the workers that this host leads."""
+        self._raise_if_ended()
+        return self._led
+
+    def _serve(self, engines_on_host: int, coordinator: str) -> Awaitable[None]:
         from ekiden.worker.process import Site, serve_group
         from ekidenctl.parts import PARTS
 
-        addresses: Future[list[str]] = Future()
-        site = Site(self._host, {}, engines_on_host, host_index, coordinator)
-        self._launch(serve_group(self._config, self._group, site, PARTS, addresses.set_result))
-        wait([addresses, self._ended], return_when="FIRST_COMPLETED")
-        if self._ended.done():
-            self.ended()
-        return addresses.result()
+        def on_ready(addresses: list[str]) -> None:
+            self._led = addresses
+
+        site = Site(self._host, {}, engines_on_host, self._host_index, coordinator)
+        return serve_group(self._config, self._group, site, PARTS, on_ready, self._terminated)
 
 
 class RouterActor(_Actor):
     def __init__(self, live: LiveConfig, folder: str) -> None:
         from router.server import serve_router
 
-        async def discover() -> set[str]:  # not a method: Ray would run all of them on one event loop
+        async def discover() -> set[str]:
             return self._addresses
 
+        super().__init__()
         os.chdir(folder)  # the config's paths are relative to it
         self._addresses: set[str] = set()
-        self._launch(serve_router(live, discover))
+        self._launch(partial(serve_router, live, discover))
 
-    def set_addresses(self, addresses: set[str]) -> None:
+    def check(self, addresses: set[str]) -> None:
+        self._raise_if_ended()
         self._addresses = addresses

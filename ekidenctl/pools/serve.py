@@ -10,6 +10,8 @@ from ekiden.console import run_until_signalled
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
+from ekiden.rpc.channels import secure
+from ekidenctl.pools.labels import namespace
 from ekidenctl.pools.ray_session import ray_session
 from router.port import listen
 
@@ -20,7 +22,10 @@ def serve(live: LiveConfig) -> None:
     config = live.current
     # What can be found wrong without Ray is found first, in a second rather than in twenty.
     groups = plan_groups(config)
-    listen(config.host, config.port).close()
+    for index in range(config.routers):
+        config.check_exposure()
+        listen(config.host, config.port + index).close()
+    secure(config)
     config.check_runner()
     if config.runner == "jax":
         _check_model(config, groups)
@@ -28,10 +33,10 @@ def serve(live: LiveConfig) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     log.info("Starting Ray" if config.ray_address is None else f"Joining Ray at {config.ray_address}")
-    with ray_session(config.ray_address):
+    with ray_session(config.ray_address, namespace(config)):
         from ekidenctl.pools.controller import Controller
 
-        run_until_signalled(Controller(live, groups).run())
+        run_until_signalled(Controller(live).run())
 
 
 def _check_model(config: Config, groups: list[Group]) -> None:

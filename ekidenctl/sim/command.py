@@ -1,5 +1,6 @@
 """The commands' options. What is slow to import waits until they run, so that `--help` is quick."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,13 @@ def simulate(
             min=0, help="Baselines compute a prompt on its decode worker below this many new tokens."
         ),
     ] = 2048,
+    swing: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHARES",
+            help="Shares of the load at evenly spaced times of the duration, such as 0.25,1,0.25.",
+        ),
+    ] = None,
     half: options.Half = None,
     scale: options.Scale = 1,
     duration: options.Duration = 300,
@@ -62,6 +70,7 @@ def simulate(
         raise typer.BadParameter(
             f"{load!r} is neither a number nor `capacity`.", param_hint="--load"
         ) from None
+    shares = () if swing is None else _read_swing(swing)
     scenario = Scenario.aimed(
         load_config(config),
         open_workload(trace, workload, half),
@@ -70,7 +79,16 @@ def simulate(
         tpot_ms,
     )
     scenario = replace(scenario, policy=policy, local_tokens=local_tokens, seed=seed, scale=scale)
-    show_simulation(scenario, number, as_json=as_json)
+    show_simulation(replace(scenario, swing=shares), number, as_json=as_json)
+
+
+def _read_swing(text: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        shares = tuple(map(float, text.split(",")))
+        if all(0 < share <= 1 for share in shares):
+            return shares
+    message = f"{text!r} is not a list of numbers above 0 and up to 1, such as 0.25,1,0.25."
+    raise typer.BadParameter(message, param_hint="--swing")
 
 
 def plan(

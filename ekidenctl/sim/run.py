@@ -3,8 +3,9 @@
 import gc
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Self
 
 from ekiden.config.schema import Config, Slo
@@ -13,6 +14,7 @@ from ekiden.core.request import Sampling
 from ekidenctl.load.recorder import Record, Recorder, Targets, Window
 from ekidenctl.load.replay import Arrival, Call, ReplaySettings
 from ekidenctl.load.report import Report, summarise
+from ekidenctl.load.swing import Swing, SwungAgents, SwungRate
 from ekidenctl.load.workload import Workload
 from ekidenctl.options import DEFAULT_TPOT_MS
 from ekidenctl.sim.baselines import RULES, BaselinePolicy
@@ -39,6 +41,7 @@ class Scenario:
     local_tokens: int = 2048  # for the baselines, unless `remote_prefill` is `always`
     seed: int = 0
     scale: float = 1.0
+    swing: tuple[float, ...] = ()  # shares of the load, at evenly spaced times of the window
 
     @classmethod
     def aimed(
@@ -53,6 +56,10 @@ class Scenario:
         return cls(
             config.model_copy(update={"slo": slo}), workload, Targets(targets.ttft_s, targets.tpot_s), window
         )
+
+    def with_fixed_chips(self) -> Self:
+        """For a search: capacity is that of a given fleet. Workers that can change role still do."""
+        return replace(self, config=self.config.with_fixed_total())
 
     def make_policy(self, fleet: Fleet) -> Policy:
         always_remote = self.config.remote_prefill == "always"
@@ -76,6 +83,12 @@ class Run:
             scenario.scale,
         )
         self._replay = scenario.workload.replay(settings)
+        if scenario.swing:
+            swing, closed = Swing(scenario.swing, scenario.window), scenario.workload.closed_loop
+            self._replay = (
+                SwungAgents(self._replay, swing, load) if closed else SwungRate(self._replay, swing)
+            )
+        self.chips_by_second: list[float] = []  # of the window
         self.recorder = Recorder(scenario.window)
         own = scenario.policy == OWN_POLICY
         self._targets = generation.Targets.of(scenario.config.slo) if own else generation.Targets()
@@ -97,9 +110,11 @@ class Run:
             self.cluster.start_balancing()
         self._schedule(self._replay.begin())
         while not self.recorder.done(self.now):
+            if self._scenario.window.holds(self.now):
+                self.chips_by_second.append(math.ceil(self.cluster.chips))
             self._clock.run_until(self._clock.now + 1)
             progress(min(1, self.now / self._scenario.window.end_s))
-        chips, left_out = math.ceil(self.cluster.chips), self._replay.left_out
+        chips, left_out = round(fmean(self.chips_by_second or [self.cluster.chips]), 2), self._replay.left_out
         return summarise(
             self.recorder, self._scenario.targets, self.now, load=self._load, chips=chips, left_out=left_out
         )

@@ -37,7 +37,10 @@ def describe_pools(scenario: Scenario) -> str:
 def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) -> None:
     """With no load, at capacity."""
     with runs_with_progress() as run:
-        best, runs = find_capacity(scenario, run=run) if load is None else (run(scenario, load), [])
+        if load is None:
+            best, runs = find_capacity(scenario.with_fixed_chips(), run=run)
+        else:
+            best, runs = run(scenario, load), []
     if best is None:
         lightest = runs[0]
         raise EkidenError(

@@ -1,10 +1,6 @@
 """Groups that span hosts, under `ekiden serve` on a Ray cluster of several nodes."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -13,29 +9,8 @@ from tokenizers import Tokenizer
 from ekiden.config.topology import CHIPS, CHIPS_PER_SLICE_HOST
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import Deployment, wait_for
+from tests.support.ray_cluster import RAY_ENVIRONMENT, ray_cluster
 from tests.support.references import tiny_reference
-
-RAY_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# Each node has room for both hosts of a group, so it is the placement group that keeps them apart.
-CLUSTER = """
-import sys
-from ray.cluster_utils import Cluster
-cluster, small = Cluster(), {"object_store_memory": 80 << 20}
-for _ in range(2):
-    cluster.add_node(num_cpus=0, resources={"cpu_devices": 2}, include_dashboard=False, **small)
-print(cluster.address, flush=True)
-sys.stdin.read()
-cluster.shutdown()
-"""
-
-
-@contextmanager
-def ray_cluster():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-c", CLUSTER], env=os.environ | RAY_ENVIRONMENT, **pipes
-    ) as nodes:
-        yield nodes.stdout.readline().strip()
 
 
 def node_of(worker):
@@ -54,7 +29,8 @@ def test_killing_one_member_restarts_its_whole_group_and_streams_finish_rightly(
         "prefill": pool | {"max_step_tokens": 16},
         "decode": pool | {"max_step_tokens": 1},
     }
-    with ray_cluster() as address, Deployment(tmp_path, ray_address=address, **config) as cluster:
+    # Each node has room for both hosts of a group, so it is the placement group that keeps them apart.
+    with ray_cluster(2, 2) as address, Deployment(tmp_path, ray_address=address, **config) as cluster:
         cluster.start("serve", env=RAY_ENVIRONMENT)
         cluster.wait_until_ready(workers=4)
         before = cluster.workers()

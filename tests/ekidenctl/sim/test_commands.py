@@ -129,6 +129,7 @@ def test_what_cannot_be_simulated_is_explained(ekiden, arguments, cause):
 def test_timed_workers_say_so_serve_a_bench_and_change_role_live(tmp_path):
     pool = {"workers": 2, "min_workers": 1, "max_workers": 3}
     keys = hybrid_keys(tmp_path, pool, pool, runner="timed", slo={"ttft_ms": 5000, "tpot_ms": 10}, profile={})
+    keys["autoscale"] = {"roles_only": True}
     tokenizer = write_checkpoint("qwen3", tmp_path / "tokenizer")
     with Deployment(tmp_path, tokenizer=str(tokenizer), **keys) as cluster, ThreadPoolExecutor() as threads:
         cluster.start("serve")

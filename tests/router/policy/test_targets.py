@@ -155,7 +155,8 @@ def test_an_agents_history_outlives_newer_prompts_that_came_only_once(cluster):
 
 def test_the_split_follows_the_load_and_loses_no_stream(cluster):
     pool = {"workers": 2, "min_workers": 1, "max_workers": 3}
-    one = cluster(prefill=pool, decode=pool, slo={"ttft_ms": 5000, "tpot_ms": 10})
+    slo = {"ttft_ms": 5000, "tpot_ms": 10}
+    one = cluster(prefill=pool, decode=pool, slo=slo, autoscale={"roles_only": True})
     one.start_balancing()
     calls = one.ask_steadily(100, 3, 500, 1000)
     assert len(one.fleet.ready("prefill")) == 1

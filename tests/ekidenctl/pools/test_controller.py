@@ -1,0 +1,150 @@
+"""`ekiden serve` while its config is edited and its processes are lost. Timed workers start quickly."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+from threading import Event
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import Deployment, free_port, wait_for
+from tests.support.ray_cluster import RAY_ENVIRONMENT, ray_cluster
+
+REPLY_TOKENS = 100
+PATIENCE_S = 120
+
+
+@pytest.fixture
+def timed(tmp_path):
+    model = write_checkpoint("qwen3", tmp_path / "model")
+    return {"model": str(model), "runner": "timed", "profile": {"step": {"fixed_s": 0.02}}}
+
+
+def edit(cluster, versions=count(), **keys):  # noqa: B008
+    """As the kubelet updates a ConfigMap: the file is a link through `..data`, which is swapped."""
+    cluster.config |= keys
+    version = cluster.folder / f"..{next(versions)}"
+    version.mkdir()
+    (version / cluster.path.name).write_text(yaml.safe_dump(cluster.config))
+    for link, target in (("..data", version.name), (cluster.path.name, f"..data/{cluster.path.name}")):
+        (cluster.folder / "new").symlink_to(target)
+        (cluster.folder / "new").replace(cluster.folder / link)
+
+
+def pids(cluster):
+    return {worker["pid"] for worker in cluster.workers().values()}
+
+
+def settle(cluster, prefill, decode, without=frozenset()):
+    """Wait until just these workers are there, all ready, and none of them is among the pids `without`."""
+    wanted = [("decode", "ready")] * decode + [("prefill", "ready")] * prefill
+
+    def settled():
+        workers = cluster.workers().values()
+        states = sorted((worker["role"], worker["state"]) for worker in workers)
+        return states == wanted and without.isdisjoint(worker["pid"] for worker in workers)
+
+    wait_for(settled, PATIENCE_S)
+
+
+def are_gone(pids):
+    def is_alive(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    return wait_for(lambda: not any(map(is_alive, pids)), PATIENCE_S)
+
+
+@contextmanager
+def traffic(cluster):
+    """Clients that never pause. Each request must be served whole."""
+    stop = Event()
+
+    def client(number):
+        for served in count(1):
+            options = {"stream": True, "stream_options": {"include_usage": True}}
+            *_, last = cluster.complete([5 + number] * 40, REPLY_TOKENS, **options).parse()
+            assert last.usage.completion_tokens == REPLY_TOKENS
+            if stop.is_set():
+                return served
+
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(client, number) for number in range(4)]
+        try:
+            yield
+        finally:
+            stop.set()
+        assert all(each.result() for each in clients)
+
+
+def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped(tmp_path, timed):
+    with Deployment(tmp_path, **timed) as cluster:
+        edit(cluster)
+        cluster.start("serve")
+        cluster.wait_until_ready(workers=2)
+        with traffic(cluster):
+            edit(cluster, decode={"workers": 4096})
+            wait_for(lambda: "4095 more workers need about" in cluster.log())
+
+            model = tmp_path / "model/config.json"
+            hidden = model.rename(tmp_path / "hidden")
+            edit(cluster, decode={"workers": 2})
+            wait_for(
+                lambda: "decode-1 has stopped, and will be restarted in 2 s" in cluster.log(), PATIENCE_S
+            )
+            hidden.rename(model)
+            settle(cluster, prefill=1, decode=2)
+
+            frozen, terminated = (cluster.workers()[name]["pid"] for name in ("decode-0", "prefill-0"))
+            psutil.Process(frozen).suspend()
+            psutil.Process(terminated).terminate()
+            settle(cluster, prefill=1, decode=2, without={frozen, terminated})
+            assert are_gone({frozen, terminated})
+
+            before = pids(cluster)
+            edit(cluster, prefill={"workers": 0}, decode={"workers": 1})
+            settle(cluster, prefill=0, decode=1)
+            assert pids(cluster) < before
+            assert are_gone(before - pids(cluster))
+        cluster.wait_until_idle()
+        assert "Traceback" not in cluster.log()
+
+
+def test_workers_outlive_the_controller_and_the_next_adopts_them_or_replaces_them(tmp_path, timed):
+    first = free_port()
+    keys = {
+        "routers": 0,
+        "worker_port": first,
+        "worker_addresses": [f"127.0.0.1:{port}" for port in range(first, first + 8)],
+        "prefill": {"workers": 0},
+    }
+    with ray_cluster(2) as address, Deployment(tmp_path, ray_address=address, **timed, **keys) as cluster:
+        stranger = cluster.start("serve", env=RAY_ENVIRONMENT | {"RAY_AUTH_TOKEN": "another"})
+        assert stranger.wait(PATIENCE_S) == 1
+        assert "without its token" in cluster.log()
+        cluster.processes.remove(stranger)
+
+        controller = cluster.start("serve", env=RAY_ENVIRONMENT)
+        cluster.start("router")
+        cluster.wait_until_ready(workers=1)
+        original = pids(cluster)
+        with traffic(cluster):
+            successor = cluster.start("serve", env=RAY_ENVIRONMENT)
+            wait_for(lambda: "Another controller runs these workers" in cluster.log(), PATIENCE_S)
+            controller.kill()
+            wait_for(lambda: "decode-0 is adopted\n" in cluster.log(), PATIENCE_S)
+            successor.terminate()
+            assert successor.wait(PATIENCE_S) == 0
+            assert pids(cluster) == original
+
+            edit(cluster, transfer_timeout_s=31)
+            controller = cluster.start("serve", env=RAY_ENVIRONMENT)
+            settle(cluster, prefill=0, decode=1, without=original)
+        last = pids(cluster)
+        controller.send_signal(signal.SIGINT)
+        assert controller.wait(PATIENCE_S) == 0
+        assert are_gone(original | last)
