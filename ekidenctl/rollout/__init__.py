@@ -1,0 +1,1 @@
+"""Replaces the worker pods of a RayCluster after its template has changed, one slice at a time."""
