@@ -1,5 +1,6 @@
 """The `ekiden` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
+import asyncio
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,9 @@ import typer
 from ekiden.console import configure_logging, plain_errors, run_until_signalled
 from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 from ekidenctl.bench.command import bench
+from ekidenctl.drain import drain
 from ekidenctl.sim.command import plan, simulate
+from ekidenctl.status.command import status
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode pools.",
@@ -63,16 +66,17 @@ def router(config: ConfigFile = None, port: Port = None) -> None:
     from functools import partial
 
     from ekiden.config.live import LiveConfig
-    from ekiden.config.load import load_config
     from router.discovery import resolve
     from router.server import serve_router
 
-    settings = load_config(config)
-    names = settings.worker_addresses or settings.default_worker_addresses()
-    run_until_signalled(serve_router(LiveConfig(config, port=port), partial(resolve, names)))
+    live, stopping = LiveConfig(config), asyncio.Event()
+    # Workers take their default ports from the file's `port`, whatever this router listens on.
+    names = live.current.worker_addresses or live.current.default_worker_addresses()
+    live = live.with_options(port=port) if port else live
+    run_until_signalled(serve_router(live, partial(resolve, names), stopping), on_sigterm=stopping.set)
 
 
-for command in (bench, simulate, plan):
+for command in (status, drain, bench, simulate, plan):
     app.command()(command)
 
 

@@ -9,9 +9,12 @@ import uvicorn
 from prometheus_client import CollectorRegistry
 
 from ekiden.config.live import LiveConfig
+from ekiden.config.schema import Config
 from ekiden.console import settle_garbage_collector
-from ekiden.rpc.channels import join_address
+from ekiden.rpc.channels import join_address, secure
 from router.api.app import create_app
+from router.api.record import log_records_to_stdout
+from router.api.service import Service
 from router.cluster import Cluster
 from router.port import listen
 from router.text.model_text import ModelText
@@ -19,6 +22,7 @@ from router.text.model_text import ModelText
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so they never reuse a closed one
+_LAST_BYTES_S = 5  # for slow clients to read what is already written, before the process exits
 
 
 class _Server(uvicorn.Server):
@@ -27,21 +31,56 @@ class _Server(uvicorn.Server):
         yield  # the process's owner handles them, and cancels `serve_router`
 
 
-async def serve_router(live: LiveConfig, discover: Callable[[], Awaitable[set[str]]]) -> None:
-    """Serve until cancelled. `discover` gives the workers' addresses, and is asked again and again."""
+async def serve_router(
+    live: LiveConfig, discover: Callable[[], Awaitable[set[str]]], stopping: asyncio.Event | None = None
+) -> None:
+    """Serve until cancelled, or until `stopping` is set and the open requests have ended.
+
+    `discover` gives the workers' addresses, and is asked again and again.
+    """
+    await live.catch_up()  # a restarted router is handed an old copy, whose keys may be revoked
     config = live.current
+    config.check_exposure()
+    secure(config)
+    log_records_to_stdout()
     with listen(config.host, config.port) as port:
         text = ModelText.load(config.model, config.tokenizer)
         registry = CollectorRegistry()
         cluster = Cluster(config, text.vocab_size, registry)
-        app = create_app(cluster, text, config, registry)
-        settings = uvicorn.Config(
-            app, lifespan="off", log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_S
-        )
+        service = Service(cluster, text, config, lambda: live.problem, registry)
+        server = _Server(_http_settings(service))
         settle_garbage_collector()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(cluster.run(discover))
-            tasks.create_task(_Server(settings).serve([port]))
-            while cluster.unready_reason:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-            log.info("Serving %s at http://%s/v1", config.name, join_address(config.host, config.port))
+            serving = tasks.create_task(server.serve([port]))
+            chores = (cluster.run(discover), _apply_edits(live, cluster, service), _announce(config, cluster))
+            others = [tasks.create_task(chore) for chore in chores]
+            await (stopping or asyncio.Event()).wait()
+            await service.wind_down()
+            server.should_exit = True
+            await serving
+            for task in others:
+                task.cancel()
+
+
+def _http_settings(service: Service) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app(service),
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_LAST_BYTES_S,
+    )
+
+
+async def _apply_edits(live: LiveConfig, cluster: Cluster, service: Service) -> None:
+    async for config in live.changes():
+        cluster.reconfigure(config)
+        service.configure(config)
+
+
+async def _announce(config: Config, cluster: Cluster) -> None:
+    while cluster.unready_reason:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    url = f"http://{join_address(config.host, config.port)}"
+    log.info("Serving %s at %s/v1, with a status page at %s/", config.name, url, url)

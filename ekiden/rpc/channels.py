@@ -52,7 +52,7 @@ def open_channel(address: str) -> grpc.aio.Channel:
 def open_server(host: str, port: int) -> tuple[grpc.aio.Server, str]:
     """A bound server that has not started, and its address. Port 0 takes any free one."""
     credentials = _credentials or Credentials.of(Access())
-    if not (credentials.configured or is_loopback(host)):
+    if not (credentials.beyond_loopback or is_loopback(host)):
         raise EkidenError(
             f"A worker that listens on {host} lets other machines in, so it needs a `cluster_secret` "
             "that its routers and peers share. `openssl rand -hex 32` makes one."

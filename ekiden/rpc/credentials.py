@@ -29,13 +29,14 @@ class Pems:
 @dataclass(frozen=True, slots=True)
 class Credentials:
     token: str = field(repr=False)
-    configured: bool  # False for the private file's secret, which other machines cannot know
+    beyond_loopback: bool  # other machines cannot know the private file's secret, unless they mount it
     tls: Pems | None
 
     @classmethod
     def of(cls, config: Access) -> Self:
         token = hashlib.sha256(cluster_secret(config).encode()).hexdigest()  # any secret fits a header
-        return cls(token, config.cluster_secret is not None, _read_pems(config.tls) if config.tls else None)
+        beyond_loopback = config.cluster_secret is not None or config.allow_no_keys
+        return cls(token, beyond_loopback, _read_pems(config.tls) if config.tls else None)
 
 
 def cluster_secret(config: Access) -> str:

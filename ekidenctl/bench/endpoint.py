@@ -45,7 +45,7 @@ class Endpoint:
     def __init__(
         self, url: str, api_key: str | None, model: str | None, encode: Callable[[Tokens], bytes]
     ) -> None:
-        base = _base_url(url)
+        base = base_url(url)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise EkidenError("--api-key must be printable ASCII, with no line break.")
         self.url = str(base)
@@ -134,12 +134,14 @@ class Endpoint:
         return EkidenError(f"{self.url} answered {status}: {message}\n{advice}")
 
 
-def _base_url(text: str) -> URL:
+def base_url(text: str) -> URL:
     """People give the server, OpenAI's base URL, or the route itself."""
     with suppress(ValueError):
         url = URL(text.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1"))
         if url.user or url.password:
-            raise EkidenError("--url cannot hold a user name or a password. Give a key with --api-key.")
+            raise EkidenError(
+                "--url cannot hold a user name or a password. Keys have an option of their own."
+            )
         if url.scheme in ("http", "https") and url.host:
             return url
     raise EkidenError(f"--url must look like http://127.0.0.1:8000, but is {text!r}.")

@@ -1,54 +1,68 @@
-"""API keys. The check wraps the whole app, so a new route is closed unless it is listed here."""
+"""Who may call what. The check wraps the whole app, so a new route is closed unless it is listed here."""
 
 import hashlib
-import hmac
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ekiden.config.access import Access
+from router.api.browsers import refuse_other_sites
 from router.api.errors import ApiError
 from router.api.openai.errors import error_response
+from router.page.document import page_response
 
 _PROBES = ("/health", "/ready")
-_ADMIN = "/admin/workers/"  # the routes that change the cluster
 _TENANT = "ekiden.tenant"
 
 
+class Keys:
+    """Keys are compared as digests, so the time that takes tells nothing of them."""
+
+    def __init__(self, config: Access) -> None:
+        self._admin = _digest(config.admin_key.encode()) if config.admin_key else None
+        self._tenants = {_digest(key.encode()): tenant for tenant, key in config.api_keys.items()}
+        self._any_host = config.allow_no_keys
+
+    def admit(self, path: str, headers: Headers) -> str:
+        """The caller's tenant, or an empty name if the route needs no tenant's key."""
+        for_operators = path in ("/", "/metrics") or path.startswith("/admin/")
+        if for_operators and (self._admin or self._tenants):
+            if self._admin is None:
+                raise ApiError(
+                    401, "invalid_api_key", "This route is closed until the config has an `admin_key`."
+                )
+            if _given_digest(headers) != self._admin:
+                raise ApiError(401, "invalid_api_key", "This route needs the config's `admin_key`.")
+        elif self._tenants:
+            if (tenant := self._tenants.get(_given_digest(headers))) is None:
+                raise ApiError(401, "invalid_api_key", "The API key is not known.")
+            return tenant
+        else:
+            refuse_other_sites(headers, any_host=self._any_host)
+        return ""
+
+
 class RequireKey:
-    def __init__(self, app: ASGIApp, api_keys: Mapping[str, str], admin_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, current_keys: Callable[[], Keys]) -> None:
         self._app = app
-        self._admin = _digest(admin_key.encode()) if admin_key else None
-        self._digests = {tenant: _digest(key.encode()) for tenant, key in api_keys.items()}
+        self._current_keys = current_keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] not in _PROBES:
             try:
-                if scope["path"].startswith(_ADMIN):
-                    self._check_admin(Headers(scope=scope))
-                elif self._digests:
-                    scope[_TENANT] = self._identify(Headers(scope=scope))
+                scope[_TENANT] = self._current_keys().admit(scope["path"], Headers(scope=scope))
             except ApiError as error:
-                app = error_response(error)
+                # A browser cannot send a key until it has the page, which holds no data and asks for one.
+                asks_for_key = scope["path"] == "/" and error.status == 401
+                app = page_response(error.status, error.headers) if asks_for_key else error_response(error)
         await app(scope, receive, send)
-
-    def _check_admin(self, headers: Headers) -> None:
-        given = _given_digest(headers)
-        if not (self._admin and hmac.compare_digest(self._admin, given)):
-            raise ApiError(401, "invalid_api_key", "This route needs the config's `admin_key`.")
-
-    def _identify(self, headers: Headers) -> str:
-        given = _given_digest(headers)
-        tenants = [tenant for tenant, digest in self._digests.items() if hmac.compare_digest(digest, given)]
-        if not tenants:
-            raise ApiError(401, "invalid_api_key", "The API key is not known.")
-        return tenants[0]
 
 
 def tenant_of(scope: Scope) -> str:
     """Empty when no keys are set."""
-    return str(scope.get(_TENANT, ""))
+    return str(scope[_TENANT])
 
 
 def _given_digest(headers: Headers) -> bytes:
@@ -59,5 +73,4 @@ def _given_digest(headers: Headers) -> bytes:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are equally long, so the time to compare them hides the key's length too."""
     return hashlib.sha256(key).digest()

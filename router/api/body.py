@@ -1,6 +1,6 @@
 """From a JSON body to checked fields, with errors that name the field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -12,10 +12,13 @@ from router.api.errors import ApiError
 class Fields(BaseModel):
     """A JSON object in which null means absent, and unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, hide_input_in_errors=True)
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Fields that would change the output but are not built, each with its values that change nothing."""
+
+    def __repr_args__(self) -> Iterable[tuple[str, object]]:
+        return ()  # prompts stay out of reprs
 
     @model_validator(mode="before")
     @classmethod

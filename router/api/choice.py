@@ -1,10 +1,10 @@
 """One job's tokens, as the events that every API writes its reply from."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from router.generation import Generation, Progress
+from router.generation import Generation, Journey, Progress
 from router.text.detokenizer import Detokenizer
 from router.text.stops import StopScanner
 
@@ -14,7 +14,7 @@ class Delta:
     """More of one choice. The text is empty if its tokens complete nothing that can be shown yet."""
 
     index: int
-    text: str
+    text: str = field(repr=False)
     finish: Literal["stop", "length"] | None
 
 
@@ -30,6 +30,10 @@ class Choice:
         self.latest: Progress | None = None
         self.completion_tokens = 0
         self.tpot_s: float | None = None  # known once it has finished, if it has two tokens
+
+    @property
+    def journey(self) -> Journey:
+        return self._generation.journey
 
     async def next(self) -> Delta:
         progress = await self._generation.next()

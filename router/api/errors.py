@@ -1,6 +1,7 @@
 """Why a request failed, apart from how each API writes that down."""
 
 import logging
+import traceback
 from collections.abc import Mapping
 
 from router.generation import JobError
@@ -33,6 +34,15 @@ class ApiError(Exception):
         return {"retry-after": str(self.retry_after_s)} if self.status in (429, 503) else {}
 
 
+class ShuttingDownError(ApiError):
+    def __init__(self) -> None:
+        super().__init__(503, "shutting_down", "This router is shutting down. Send the request again.")
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return {**super().headers, "connection": "close"}  # so that the retry may reach another router
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -45,7 +55,9 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, "context_length_exceeded", str(error))
         case PromptError():
             return ApiError(400, "invalid_prompt", str(error))
-    logger.error("A request failed", exc_info=error)
+    # An exception's own message may quote the prompt.
+    stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("A request failed with a %s, raised at:\n%s", type(error).__name__, stack)
     return ApiError(
         500, "internal_error", f"The router hit a {type(error).__name__}. Its log has the details."
     )

@@ -1,11 +1,12 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ParamSpec, TypeVar
 
 from starlette.datastructures import Headers
@@ -16,14 +17,12 @@ from starlette.types import Receive, Scope, Send
 from router.api.auth import tenant_of
 from router.api.choice import Delta
 from router.api.dialect import Dialect, Writer
-from router.api.errors import ApiError, as_api_error
+from router.api.errors import ApiError, ShuttingDownError, as_api_error
 from router.api.limits import MAX_BODY_BYTES
-from router.api.metrics import ApiMetrics
 from router.api.query import make_jobs
+from router.api.record import Record
 from router.api.reply import Reply
-from router.api.targets import TargetRules
-from router.generation import Backend
-from router.text.model_text import ModelText
+from router.api.service import Service
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -36,24 +35,6 @@ _STREAM_HEADERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Service:
-    backend: Backend
-    text: ModelText
-    model_name: str
-    rules: TargetRules
-    metrics: ApiMetrics
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.model_name):
-            message = f"The model `{name}` is not served here. This server has `{self.model_name}`."
-            raise ApiError(404, "model_not_found", message, "model")
-
-    def check_ready(self) -> None:
-        if (reason := self.backend.unready_reason) is not None:
-            raise ApiError(503, "unavailable", reason)
-
-
 class Exchange(Response):
     """A response that does its work as it is sent, so that it sees the client leave at any stage."""
 
@@ -62,51 +43,65 @@ class Exchange(Response):
         self._service = service
         self._dialect = dialect
         self._arrival_s = time.monotonic()
-        self._outcome = "cancelled"
+        self._reply: Reply | None = None
+        self._streaming: Writer | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        metrics = self._service.metrics
-        metrics.in_flight.inc()
+        self._record = Record(f"req_{secrets.token_hex(12)}", self._dialect.name, tenant_of(scope))
         try:
-            body = await _read_body(Request(scope, receive))
-            await _while_connected(self._answer(body, scope, send), receive)
+            await self._run(Request(scope, receive), send)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await self._dialect.error_response(self._fail(error))(scope, receive, send)
+            failure = as_api_error(error)
+            self._record.outcome = failure.code
+            if self._streaming:
+                await send({"type": "http.response.body", "body": self._streaming.error_event(failure)})
+            else:
+                response = self._dialect.error_response(failure)
+                response.headers["x-request-id"] = self._record.id
+                await response(scope, receive, send)
         finally:
-            metrics.in_flight.dec()
-            metrics.requests.labels(self._dialect.name, self._outcome).inc()
+            self._service.account_for(self._record_so_far())
 
-    async def _answer(self, body: bytes, scope: Scope, send: Send) -> None:
-        service, tenant = self._service, tenant_of(scope)
-        targets = service.rules.targets(tenant, Headers(scope=scope))
-        query, writer = await _off_loop_if_large(body, self._dialect.read, body, service.model_name)
+    async def _run(self, request: Request, send: Send) -> None:
+        service, record, too_late = self._service, self._record, self._service.stopping
+        record.class_name, record.targets = service.rules.choose(record.tenant, request.headers)
+        async with service.open_request():
+            body = await _read_body(request)  # first, or a client that is still sending would see a reset
+            if too_late:
+                raise ShuttingDownError
+            await _while_connected(self._answer(body, send), request.receive)
+
+    async def _answer(self, body: bytes, send: Send) -> None:
+        service, record = self._service, self._record
+        query, writer = await _off_loop_if_large(body, self._dialect.read, body, service.config.name)
         service.check_model(query.model)
         service.check_ready()
         jobs = await _off_loop_if_large(
-            body, make_jobs, query, service.text, service.backend.max_context, tenant
+            body, make_jobs, query, service.text, service.backend.max_context, record.tenant
         )
-        age_s = time.monotonic() - self._arrival_s
-        jobs = [replace(job, targets=targets, age_s=age_s, follows=at > 0) for at, job in enumerate(jobs)]
-        with closing(Reply(query, jobs, service.metrics)) as reply:
+        record.read_s = age_s = time.monotonic() - self._arrival_s
+        jobs = [
+            replace(job, targets=record.targets, age_s=age_s, follows=at > 0) for at, job in enumerate(jobs)
+        ]
+        self._reply = reply = Reply(query, jobs)
+        with closing(reply):
             reply.start(service.backend, service.text)
             first = await reply.next()  # until now, a failure can still set the status
-            service.metrics.ttft_s.observe(time.monotonic() - self._arrival_s)
+            record.ttft_s = time.monotonic() - self._arrival_s
             last_bytes = await (self._stream if query.stream else self._gather)(first, reply, writer, send)
+        record.outcome = "ok"
         await send({"type": "http.response.body", "body": last_bytes})
 
     async def _stream(self, delta: Delta, reply: Reply, writer: Writer, send: Send) -> bytes:
-        await _send_headers(_STREAM_HEADERS, reply, send)
-        try:
-            event = writer.event(delta)
-            while not reply.finished:
-                if event:
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-                event = writer.event(await reply.next())
-        except Exception as error:
-            return writer.error_event(self._fail(error))
-        self._outcome = "ok"
+        await self._send_headers(_STREAM_HEADERS, send)
+        self._streaming = writer
+        event = writer.event(delta)
+        while not reply.finished:
+            if event:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+            event = writer.event(await reply.next())
         return event + writer.last_event(reply.usage())
 
     async def _gather(self, delta: Delta, reply: Reply, writer: Writer, send: Send) -> bytes:
@@ -120,25 +115,26 @@ class Exchange(Response):
                 break
             delta = await reply.next()
         body = writer.whole([choices[index] for index in sorted(choices)], reply.usage())
-        await _send_headers(
-            {"content-type": "application/json", "content-length": str(len(body))}, reply, send
-        )
-        self._outcome = "ok"
+        await self._send_headers({"content-type": "application/json", "content-length": str(len(body))}, send)
         return body
 
-    def _fail(self, error: Exception) -> ApiError:
-        failure = as_api_error(error)
-        self._outcome = failure.code
-        return failure
+    async def _send_headers(self, headers: dict[str, str], send: Send) -> None:
+        record = self._record_so_far()
+        headers = headers | {
+            "x-request-id": record.id,
+            "x-ekiden-prefill-worker": record.prefill_worker or "",
+            "x-ekiden-decode-worker": record.decode_worker or "",
+        }
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
 
-
-async def _send_headers(headers: dict[str, str], reply: Reply, send: Send) -> None:
-    progress = reply.latest_progress()
-    workers = {
-        "x-ekiden-prefill-worker": progress.prefill_worker,
-        "x-ekiden-decode-worker": progress.decode_worker,
-    }
-    await send({"type": "http.response.start", "status": 200, "headers": Headers(headers | workers).raw})
+    def _record_so_far(self) -> Record:
+        record, reply = self._record, self._reply
+        record.total_s = time.monotonic() - self._arrival_s
+        if reply and (leader := reply.leader()):
+            record.usage, record.tpot_s, record.journey = reply.usage(), reply.tpot_s(), leader.journey
+            if progress := leader.latest:
+                record.prefill_worker, record.decode_worker = progress.prefill_worker, progress.decode_worker
+        return record
 
 
 async def _read_body(request: Request) -> bytes:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ekiden.core.request import Sampling, Tokens
@@ -16,7 +16,7 @@ _MIN_TEMPERATURE = 1e-5  # dividing float32 logits by less can overflow
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    messages: Sequence[Message]
+    messages: Sequence[Message] = field(repr=False)
 
 
 Prompt: TypeAlias = Conversation | str | list[int]
@@ -25,14 +25,14 @@ Prompt: TypeAlias = Conversation | str | list[int]
 @dataclass(frozen=True, slots=True)
 class Query:
     model: str | None  # None takes the served one
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt] = field(repr=False)
     samples: int  # of each prompt
     max_tokens: int | None  # None runs to the end of the context
     temperature: float
     top_p: float
     top_k: int  # 0 keeps every token
     seed: int | None
-    stops: Sequence[str]
+    stops: Sequence[str] = field(repr=False)
     ignore_eos: bool
     stream: bool
 

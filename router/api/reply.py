@@ -1,31 +1,33 @@
 """All the choices of a query, as one stream of events."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from router.api.choice import Choice, Delta
-from router.api.metrics import ApiMetrics
 from router.api.query import Query
-from router.generation import Backend, Job, Progress
+from router.generation import Backend, Job
 from router.text.model_text import ModelText
 from router.text.stops import StopScanner
+
+TIERS = ("device", "host", "peer")
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    prompt_tokens: int  # each prompt once, however often it is sampled
-    cached_tokens: int  # among those
-    completion_tokens: int
+    prompt_tokens: int = 0  # each prompt once, however often it is sampled
+    cached_tokens: int = 0  # among those
+    completion_tokens: int = 0
+    cached_by_tier: Mapping[str, int] = field(default_factory=dict)
 
 
 class Reply:
     """Call `start`, then `next` until `finished`. Call `close` whatever happens."""
 
-    def __init__(self, query: Query, jobs: Sequence[Job], metrics: ApiMetrics) -> None:
+    def __init__(self, query: Query, jobs: Sequence[Job]) -> None:
         self._query = query
         self._jobs = jobs
-        self._metrics = metrics
         self._choices: list[Choice] = []
         self._unfinished = len(jobs)
         # A lone choice is awaited directly. Several feed a short queue, which waits for a slow reader.
@@ -52,30 +54,32 @@ class Reply:
             self._unfinished -= 1
         return event
 
-    def latest_progress(self) -> Progress:
-        """Of the first choice that has any. Valid once `next` has returned."""
-        return next(choice.latest for choice in self._choices if choice.latest)
+    def leader(self) -> Choice | None:
+        """The choice that stands for all in headers and records: the first that has a token, if any has."""
+        return max(self._choices, key=lambda choice: choice.latest is not None, default=None)
+
+    def tpot_s(self) -> float | None:
+        """Of the slowest finished choice."""
+        return max((choice.tpot_s for choice in self._choices if choice.tpot_s is not None), default=None)
 
     def usage(self) -> Usage:
         prompt_tokens = cached_tokens = 0
+        by_tier: Counter[str] = Counter()
         for first in range(0, len(self._choices), self._query.samples):
             samples = self._choices[first : first + self._query.samples]
-            if cached := [choice.latest.cached_tokens for choice in samples if choice.latest]:
+            if begun := {choice.latest.cached_tokens: choice for choice in samples if choice.latest}:
+                least = min(begun)  # the others may have reused this sample's work
                 prompt_tokens += len(self._jobs[first].prompt)
-                cached_tokens += min(cached)  # the others may have reused this sample's work
-        return Usage(prompt_tokens, cached_tokens, sum(choice.completion_tokens for choice in self._choices))
+                cached_tokens += least
+                by_tier.update(begun[least].journey.cached_tokens)
+        completion_tokens = sum(choice.completion_tokens for choice in self._choices)
+        return Usage(prompt_tokens, cached_tokens, completion_tokens, by_tier)
 
     def close(self) -> None:
         for feeder in self._feeders:
             feeder.cancel()
         for choice in self._choices:
             choice.close()
-            if choice.tpot_s is not None:
-                self._metrics.tpot_s.observe(choice.tpot_s)
-        usage = self.usage()
-        self._metrics.prompt_tokens.inc(usage.prompt_tokens)
-        self._metrics.cached_tokens.inc(usage.cached_tokens)
-        self._metrics.completion_tokens.inc(usage.completion_tokens)
 
     async def _feed(self, choice: Choice) -> None:
         try:

@@ -16,8 +16,12 @@ class TargetRules:
         self._classes = {"default": Targets.of(config.slo), "batch": Targets(batch=True)}
         self._classes |= {name: Targets.of(slo) for name, slo in config.classes.items()}
 
-    def targets(self, tenant: str, headers: Mapping[str, str]) -> Targets:
-        """A tenant may ask for nothing tighter than the tightest of its classes."""
+    @property
+    def class_names(self) -> list[str]:
+        return list(self._classes)
+
+    def choose(self, tenant: str, headers: Mapping[str, str]) -> tuple[str, Targets]:
+        """A class and targets. A tenant may ask for nothing tighter than the tightest of its classes."""
         listed = self._tenants[tenant].classes if tenant in self._tenants else None
         allowed = {name: self._classes[name] for name in listed or self._classes}
         name = headers.get(_CLASS_HEADER, "default" if "default" in allowed else next(iter(allowed)))
@@ -26,10 +30,10 @@ class TargetRules:
             raise ApiError(403 if name in self._classes else 400, "invalid_target", message, _CLASS_HEADER)
         chosen = allowed[name]
         if chosen.batch:
-            return chosen
+            return name, chosen
         ttft_s = _seconds(headers, "x-ekiden-ttft-ms", min(targets.ttft_s for targets in allowed.values()))
         tpot_s = _seconds(headers, "x-ekiden-tpot-ms", min(targets.tpot_s for targets in allowed.values()))
-        return Targets(ttft_s or chosen.ttft_s, tpot_s or chosen.tpot_s)
+        return name, Targets(ttft_s or chosen.ttft_s, tpot_s or chosen.tpot_s)
 
 
 def _seconds(headers: Mapping[str, str], name: str, least_s: float) -> float | None:

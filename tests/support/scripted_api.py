@@ -14,13 +14,16 @@ from prometheus_client import CollectorRegistry
 
 from ekiden.config.schema import Config
 from router.api.app import create_app
-from router.generation import JobError, Progress
+from router.api.service import Service
+from router.generation import JobError, Journey, Progress
 from tests.support.text import encode, smollm2_text
 
 MODEL = "org/model"
 EOS = 2
 HELLO = [{"role": "user", "content": "Hello"}]
 HANG = object()
+WORKER = {"id": "decode-0", "role": "decode", "state": "ready", "problem": None}
+WORKER |= {"running": 3, "waiting": 1, "pages_in_use": 25, "pages": 100}
 
 
 def says(text, *, batch=1, finish="stop"):
@@ -47,6 +50,7 @@ class ScriptedGeneration:
     def __init__(self, script):
         self._script = iter(script)
         self.closed = False
+        self.journey = Journey()
 
     async def next(self):
         await asyncio.sleep(0)
@@ -55,6 +59,7 @@ class ScriptedGeneration:
             await asyncio.Event().wait()
         if isinstance(item, Exception):
             raise item
+        self.journey = Journey(0.001, 0.002, 0.003, cached_tokens={"host": item.cached_tokens})
         return item
 
     def close(self):
@@ -68,6 +73,8 @@ class ScriptedBackend:
     def reset(self):
         self.unready_reason = None
         self.max_context = 8192
+        self.waiting = 0
+        self.workers = [WORKER]
         self.jobs = []
         self.generations = []
         self.play(says("Hi there"))
@@ -85,18 +92,17 @@ class ScriptedBackend:
         return self.generations[-1]
 
     def describe_workers(self):
-        return [{"id": "decode-0", "role": "decode", "state": "ready"}]
+        return self.workers
 
     def all_closed(self):
         return all(generation.closed for generation in self.generations)
 
 
 class Api:
-    def __init__(self, address, backend, registry):
+    def __init__(self, address, service):
         self.address = address
-        self.backend = backend
-        self.registry = registry
-        url = f"http://{address[0]}:{address[1]}"
+        self.service, self.backend, self.registry = service, service.backend, service.registry
+        self.url = url = f"http://{address[0]}:{address[1]}"
         self.http = httpx.Client(base_url=url, trust_env=False, timeout=20)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=20)
 
@@ -118,11 +124,12 @@ class Api:
 
 @contextmanager
 def serve(api_keys, **config):
-    backend, registry = ScriptedBackend(), CollectorRegistry()
-    app = create_app(backend, smollm2_text(), Config(model=MODEL, api_keys=api_keys, **config), registry)
+    settings = Config(model=MODEL, api_keys=api_keys, **config)
+    service = Service(ScriptedBackend(), smollm2_text(), settings, lambda: "", CollectorRegistry())
+    app = create_app(service)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        api = Api(listener.getsockname(), backend, registry)
+        api = Api(listener.getsockname(), service)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

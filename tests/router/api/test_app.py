@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripted_api import MODEL, serve
+from tests.support.scripted_api import MODEL, WORKER, serve
 
 
 def test_models(api):
@@ -22,9 +22,7 @@ def test_an_unready_cluster_is_alive_and_says_why(api):
 
 
 def test_cluster(api):
-    assert api.http.get("/admin/cluster").json() == {
-        "workers": [{"id": "decode-0", "role": "decode", "state": "ready"}]
-    }
+    assert api.http.get("/admin/cluster").json() == {"workers": [WORKER], "config_problem": None}
 
 
 @pytest.mark.parametrize(("path", "status"), [("/docs", 404), ("/redoc", 404), ("/v1/completions", 405)])
@@ -41,7 +39,7 @@ def test_keys_guard_every_route_but_the_probes_and_name_the_tenant():
     with serve({"alice": "key-a", "bob": "key-b"}) as api:
         assert api.http.get("/health").status_code == api.http.get("/ready").status_code == 200
         denied = [api.http.request(method, path) for path in paths for method in ("GET", "POST")]
-        denied += [api.http.get("/metrics", headers={"authorization": value}) for value in wrong]
+        denied += [api.http.get("/v1/models", headers={"authorization": value}) for value in wrong]
         assert {(each.status_code, each.json()["error"]["code"]) for each in denied} == {
             (401, "invalid_api_key")
         }

@@ -89,16 +89,20 @@ def test_choices_are_ordered_by_prompt_and_each_prompt_counts_once(api):
 
 
 def test_metrics_count_requests_tokens_and_latencies(api):
-    names = ["prompt_tokens_total", "cached_tokens_total", "completion_tokens_total"]
+    names = ["prompt_tokens_total", "completion_tokens_total"]
     names += ["ttft_seconds_count", "tpot_seconds_count"]
 
     def read():
         requests = api.metric("ekiden_requests_total", api="completions", outcome="ok")
-        return [requests, *(api.metric(f"ekiden_{name}") for name in names)]
+        return [
+            requests,
+            api.metric("ekiden_cached_tokens_total", tier="host"),
+            *(api.metric(f"ekiden_{name}") for name in names),
+        ]
 
     before = read()
     api.backend.play([step([9], None, 2), step([9, 9], "length", 2)])
     api.complete([5, 6, 7, 8])
     wait_until(lambda: api.metric("ekiden_requests_in_flight") == 0)
-    assert [after - was for after, was in zip(read(), before, strict=True)] == [1, 4, 2, 3, 1, 1]
+    assert [after - was for after, was in zip(read(), before, strict=True)] == [1, 2, 4, 3, 1, 1]
     assert "ekiden_ttft_seconds_bucket" in api.http.get("/metrics").text

@@ -1,0 +1,1 @@
+"""`ekiden status`: what a router says of the cluster."""
