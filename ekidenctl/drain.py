@@ -37,10 +37,10 @@ def drain(
 
 
 async def _drain(config: Config, hosts: list[str], timeout_s: float) -> None:
-    ports = config.worker_ports or [config.port_by_hand(role) for role in ROLES]
+    ports = config.worker_ports or [config.port_by_hand(role) for role in ROLES if config.pool(role).workers]
     workers = await workers_behind([join_address(host, port) for host in hosts for port in ports])
     if not workers:
-        log.info("No worker listens on %s at ports %s", " or ".join(hosts), ", ".join(map(str, ports)))
+        log.info("No worker of this config listens on %s", " or ".join(hosts))
     elif late := await drain_workers(workers, timeout_s):
         raise EkidenError(f"After {timeout_s:g} s, requests are still on {', '.join(sorted(late))}.")
     else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from router.generation import JobError
 from router.policy.admission import Verdict
 from router.policy.flight import Flight
-from router.policy.route import Policy, Route
+from router.policy.route import Policy
 from router.policy.worker import Worker
 
 _BACKLOG_S = 0.5  # of recomputation; a worker that has this much gets no more until some is done
@@ -80,7 +80,7 @@ class Recovery:
             case.workers = workers
             case.work_s = route.prefill.worker.prefill_s(route.prefill.tokens, len(flight.tokens))
             self._on_trial[flight] = self._waiting.pop(flight)
-            _forgive_the_pause(flight, route, now)
+            _start_schedule_afresh(flight, now)
             yield flight, route
 
     def _must_wait(self, case: _Case, computer: Worker, workers: frozenset[Worker]) -> bool:
@@ -103,8 +103,10 @@ def _rank(entry: tuple[Flight, _Case]) -> tuple[bool, int, float, int]:
     return flight.job.targets.batch, case.in_a_row, case.lost_s, case.length
 
 
-def _forgive_the_pause(flight: Flight, route: Route, now: float) -> None:
-    """A stream that is far behind its schedule would otherwise take its turn before every new prompt."""
+def _start_schedule_afresh(flight: Flight, now: float) -> None:
+    """Its next token is due at once, which no worker can meet, and so new prompts may pass it.
+
+    The slack that it had saved would pass for a deadline, and a debt would leave it behind for good.
+    """
     if flight.generated and flight.tpot_s < math.inf:
-        allowed_s = min(flight.job.targets.ttft_s, 2 * route.ttft_s)
-        flight.first_token_s += max(0, now + allowed_s - flight.due_s())
+        flight.first_token_s += now - flight.due_s()

@@ -1,6 +1,7 @@
 """Real worker servers, gRPC sockets and the router's cluster, on one event loop in the test's process."""
 
 import asyncio
+import threading
 from contextlib import asynccontextmanager
 
 from prometheus_client import CollectorRegistry
@@ -26,6 +27,22 @@ def checksum_runner(role, **info):
     return ChecksumRunner(info, ROLES[role].shapes(info.limits))
 
 
+class GatedRunner(ChecksumRunner):
+    """Steps that reach token `gate_at` do not end until `gate` is set, so a stream is surely under way."""
+
+    def __init__(self, role, gate_at, **info):
+        info = checksum_info(**info)
+        super().__init__(info, ROLES[role].shapes(info.limits))
+        self.gate, self.at_gate, self._gate_at = threading.Event(), False, gate_at
+
+    def submit(self, plan):
+        result = super().submit(plan)
+        if all(span.start + span.length < self._gate_at for span in plan.spans):
+            return result
+        self.at_gate = True
+        return lambda: self.gate.wait() and result()
+
+
 async def eventually(condition, timeout_s=20):
     async with asyncio.timeout(timeout_s):
         while not condition():  # noqa: ASYNC110
@@ -36,15 +53,23 @@ class LocalCluster:
     def __init__(self, vocab_size, timeout_s):
         self.registry = CollectorRegistry()
         self.router = Cluster(Config(remote_prefill="always"), vocab_size, self.registry)
-        self.schedulers, self.addresses, self.tasks = {}, {}, {}
+        self.schedulers, self.addresses, self.tasks, self._runners = {}, {}, {}, {}
         self._timeout_s = timeout_s
         self.tasks["router"] = asyncio.create_task(self.router.run(self._discover))
+
+    async def second_router(self):
+        """Gives another router for the same workers, once it is ready."""
+        router = Cluster(Config(), VOCAB_SIZE, CollectorRegistry())
+        self.tasks["second router"] = asyncio.create_task(router.run(self._discover))
+        await eventually(lambda: len(router.describe_workers()) == len(self.addresses))
+        return router
 
     async def add(self, name, runner, transport=None, hang_timeout_s=60):
         """The name starts with the role, as in "decode-0". Call `connected` after the last."""
         server = WorkerServer(name, name, Door("127.0.0.1", [0]))
         equipment = Equipment(runner, transport or GrpcTransport(), [ROLES[name.partition("-")[0]]], COSTS)
         self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s, hang_timeout_s))
+        self._runners[name] = runner
         await server.started.wait()
         self.addresses[name], self.schedulers[name] = server.address, server.scheduler
 
@@ -57,11 +82,13 @@ class LocalCluster:
         task = self.tasks.pop(name)
         task.cancel()
         [outcome] = await asyncio.gather(task, return_exceptions=True)
+        if isinstance(runner := self._runners.pop(name, None), GatedRunner):
+            runner.gate.set()  # or its thread would keep the tests from ending
         if isinstance(outcome, Exception):
             raise outcome
 
-    def generate(self, prompt, max_tokens, sampling=None, tenant=""):
-        return self.router.generate(
+    def generate(self, prompt, max_tokens, sampling=None, tenant="", router=None):
+        return (router or self.router).generate(
             Job(token_array(prompt), max_tokens, sampling or Sampling(), frozenset(), tenant)
         )
 
@@ -80,6 +107,10 @@ class LocalCluster:
                         return tokens, progress
         finally:
             generation.close()
+
+    async def close(self):
+        for name in list(self.tasks):
+            await self.stop(name)
 
     async def idle(self):
         await eventually(lambda: all(scheduler.load(0) == Load() for scheduler in self.schedulers.values()))
@@ -106,5 +137,4 @@ async def local_cluster(runners, transports=None, timeout_s=30):
         yield cluster
         await cluster.idle()
     finally:
-        for name in list(cluster.tasks):
-            await cluster.stop(name)
+        await cluster.close()

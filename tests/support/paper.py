@@ -88,6 +88,10 @@ class PaperCluster(SimCluster):
         )
         return call
 
+    def kill(self, name):
+        self.dispatcher.on_worker_lost(self.fleet.workers[name], self.clock.now)
+        self._act(0)
+
     def wait(self, seconds):
         self.clock.run_until(self.clock.now + seconds)
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -24,11 +25,20 @@ FEW_SHAPES = {
 
 # A tiny model recomputes a page sooner than it can be pulled, and the router would choose that.
 _FREE_LINKS = {"pull_latency_s": 0} | {f"{link}_bytes_per_s": 10**15 for link in ("grpc", "dcn", "ici")}
+_STEPS = count(os.getpid() * 7919)  # so that runs side by side start far apart
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, or one of those might take it before it is used.
+
+    The ports that routers and workers derive from it are free too.
+    """
+    while True:
+        port = 20_000 + next(_STEPS) * 211 % 12_000
+        with suppress(OSError):
+            for offset in (*range(8), 100, 101, 200, 201):
+                socket.create_server(("127.0.0.1", port + offset)).close()
+            return port
 
 
 def wait_for(condition, timeout_s=30):

@@ -11,6 +11,7 @@ import pytest
 
 from ekiden.config.schema import Config
 from ekiden.core.errors import EkidenError
+from ekiden.rpc.draining import workers_behind
 from ekiden.worker.command import Options, run_worker
 from ekidenctl.parts import PARTS
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
@@ -33,6 +34,7 @@ def group(tmp_path_factory):
         "compile_cache": str(folder / "compiled"),
         "kv_transfer": "ici",
         "devices_per_host": 1,
+        "worker_port": free_port(),
         "prefill": pool | {"tensor_parallel": 2},
         "decode": pool | {"max_step_tokens": 2},
     }
@@ -65,8 +67,7 @@ async def routed(group, *roles, runners=None):
         await eventually(lambda: are_idle(workers()))
         assert {(worker["id"], worker["compilations"]) for worker in workers()} <= compilations
     finally:
-        for name in list(cluster.tasks):
-            await cluster.stop(name)
+        await cluster.close()
 
 
 @pytest.mark.parametrize("link", ["grpc", "ici"])
@@ -115,6 +116,14 @@ def test_every_socket_is_on_loopback(group):
     ends = [each.laddr.ip for one in group.processes for each in psutil.Process(one.pid).net_connections()]
     assert len(ends) > 10
     assert all(ip_address(end.removeprefix("::ffff:")).is_loopback for end in ends)
+
+
+def test_a_follower_says_which_workers_must_drain_before_it_goes(group):
+    config = Config(**group.config)
+    sockets = psutil.Process(group.processes[1].pid).net_connections()
+    ports = {each.laddr.port for each in sockets if each.status == "LISTEN"}
+    door = f"127.0.0.1:{min(ports.intersection(config.worker_ports))}"
+    assert asyncio.run(workers_behind([door])) == set(config.default_worker_addresses())
 
 
 def test_when_a_follower_stalls_the_others_exit_and_the_request_is_computed_elsewhere(group):
