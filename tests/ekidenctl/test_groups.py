@@ -8,7 +8,8 @@ from tokenizers import Tokenizer
 
 from ekiden.config.topology import CHIPS, CHIPS_PER_SLICE_HOST
 from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import Deployment, wait_for
+from tests.support.pools import edit, pids, settle, wait_until_gone
+from tests.support.processes import Deployment
 from tests.support.ray_cluster import RAY_ENVIRONMENT, ray_cluster
 from tests.support.references import tiny_reference
 
@@ -17,9 +18,9 @@ def node_of(worker):
     return next(parent.pid for parent in psutil.Process(worker["pid"]).parents() if parent.name() == "raylet")
 
 
-def test_killing_one_member_restarts_its_whole_group_and_streams_finish_rightly(tmp_path):
+def test_a_group_is_added_whole_and_restarted_whole_and_streams_finish_rightly(tmp_path):
     reference, model = tiny_reference("llama"), write_checkpoint("llama", tmp_path / "model")
-    pool = {"workers": 2, "max_sequences": 1}
+    pool = {"workers": 1, "max_sequences": 1}
     config = {
         "model": str(model),
         "compile_cache": str(tmp_path / "compiled"),
@@ -32,36 +33,33 @@ def test_killing_one_member_restarts_its_whole_group_and_streams_finish_rightly(
     # Each node has room for both hosts of a group, so it is the placement group that keeps them apart.
     with ray_cluster(2, 2) as address, Deployment(tmp_path, ray_address=address, **config) as cluster:
         cluster.start("serve", env=RAY_ENVIRONMENT)
-        cluster.wait_until_ready(workers=4)
-        before = cluster.workers()
-        for index in range(2):
-            assert node_of(before[f"prefill-{index}"]) != node_of(before[f"decode-{index}"])
+        cluster.wait_until_ready(workers=2)
         whole = cluster.complete(reference.prompt, 400).parse().choices[0].text
         tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         assert whole.startswith(tokenizer.decode(reference.continuation).rstrip("\ufffd"))
-        assert cluster.pulled_bytes("ici") > 0
+        assert cluster.pulled_bytes("ici") > 0  # with one group, the hand-off has no other way
+
+        edit(cluster, **{role: config[role] | {"workers": 2} for role in ("prefill", "decode")})
+        settle(cluster, prefill=2, decode=2)
+        before = cluster.workers()
+        for index in range(2):
+            assert node_of(before[f"prefill-{index}"]) != node_of(before[f"decode-{index}"])
 
         with ThreadPoolExecutor() as threads:
             replies = list(
                 threads.map(lambda _: cluster.complete(reference.prompt, 400, stream=True), range(6))
             )
-            doomed = wait_for(
-                lambda: [w for w in cluster.workers().values() if w["role"] == "decode" and w["running"]]
-            )
-            psutil.Process(doomed[0]["pid"]).kill()
+            busiest = max(cluster.workers().values(), key=lambda w: (w["role"] == "decode", w["running"]))
+            psutil.Process(busiest["pid"]).kill()
             texts = threads.map(
                 lambda reply: "".join(part.choices[0].text for part in reply.parse()), replies
             )
             assert list(texts) == [whole] * 6
 
-        wait_for(lambda: len(cluster.workers()) == 2)
-        cluster.wait_until_ready(workers=4)
-        index = doomed[0]["id"][-1]
-        restarted = {
-            name for name, worker in cluster.workers().items() if worker["pid"] != before[name]["pid"]
-        }
-        assert restarted == {f"prefill-{index}", f"decode-{index}"}
-        assert not any(psutil.pid_exists(before[name]["pid"]) for name in restarted)
+        doomed = {worker["pid"] for name, worker in before.items() if name[-1] == busiest["id"][-1]}
+        settle(cluster, prefill=2, decode=2, without=doomed)
+        assert {worker["pid"] for worker in before.values()} - pids(cluster) == doomed
+        wait_until_gone(doomed)
         cluster.wait_until_idle()
 
 

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 import openai
-import psutil
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import EKIDEN, FEW_SHAPES, Deployment, free_port, wait_for
+from tests.support.pools import settle, wait_until_gone
+from tests.support.processes import EKIDEN, FEW_SHAPES, Deployment, free_port
 from tests.support.references import REAL_MODEL, chat_references, tiny_reference
 
 
@@ -64,28 +64,29 @@ def test_ray_serves_the_real_model_from_two_pools_and_ctrl_c_ends_it_all(tmp_pat
 
         cluster.interrupt(process)
         assert process.wait(30) == 0
-        wait_for(lambda: not any(map(is_alive, family)), timeout_s=10)
+        wait_until_gone([member.pid for member in family])
         assert "Traceback" not in cluster.log()
 
 
-def test_ray_restarts_a_killed_worker_and_a_drained_one_passes_its_stream_on(tmp_path, tiny):
+def test_a_killed_worker_and_a_drained_one_are_replaced_and_their_streams_go_on(tmp_path, tiny):
     config = tiny | {"prefill": {"workers": 0}, "decode": FEW_SHAPES | {"workers": 2}}
     with Deployment(tmp_path, **config) as cluster:
         cluster.start("serve")
         cluster.wait_until_ready(workers=2)
         expected = cluster.complete([5, 6, 7], 500).parse().choices[0].text
 
-        def disturbed(disturb):
+        def kill(worker):
+            os.kill(worker["pid"], signal.SIGKILL)
+
+        def drain(worker):
+            cluster.http.post(f"/admin/workers/{worker['id']}/drain").raise_for_status()
+
+        for disturb in (kill, drain):
             reply = cluster.complete([5, 6, 7], 500, stream=True)
-            disturb(cluster.workers()[reply.headers["x-ekiden-decode-worker"]])
-            return "".join(chunk.choices[0].text for chunk in reply.parse())
-
-        pids = {worker["pid"] for worker in cluster.workers().values()}
-        assert disturbed(lambda worker: os.kill(worker["pid"], signal.SIGKILL)) == expected
-        wait_for(lambda: {worker["pid"] for worker in cluster.workers().values()} - pids, timeout_s=120)
-
-        assert disturbed(lambda worker: cluster.http.post(f"/admin/workers/{worker['id']}/drain")) == expected
-        assert sorted(worker["state"] for worker in cluster.workers().values()) == ["draining", "ready"]
+            worker = cluster.workers()[reply.headers["x-ekiden-decode-worker"]]
+            disturb(worker)
+            assert "".join(chunk.choices[0].text for chunk in reply.parse()) == expected
+            settle(cluster, prefill=0, decode=2, without={worker["pid"]})
         assert cluster.http.post("/admin/workers/nobody/drain").status_code == 404
         cluster.wait_until_idle()
 
@@ -149,7 +150,3 @@ def test_a_model_that_does_not_fit_stops_ray_with_its_memory_budget(tmp_path, ti
 def is_loopback(text):
     address = ip_address(text)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def is_alive(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

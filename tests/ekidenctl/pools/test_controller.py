@@ -2,20 +2,18 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import contextmanager
 from threading import Event
 
 import psutil
 import pytest
-import yaml
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.pools import PATIENCE_S, edit, pids, settle, wait_until_gone
 from tests.support.processes import Deployment, free_port, wait_for
 from tests.support.ray_cluster import RAY_ENVIRONMENT, ray_cluster
 
 REPLY_TOKENS = 100
-PATIENCE_S = 120
 
 
 @pytest.fixture
@@ -24,53 +22,18 @@ def timed(tmp_path):
     return {"model": str(model), "runner": "timed", "profile": {"step": {"fixed_s": 0.02}}}
 
 
-def edit(cluster, versions=count(), **keys):  # noqa: B008
-    """As the kubelet updates a ConfigMap: the file is a link through `..data`, which is swapped."""
-    cluster.config |= keys
-    version = cluster.folder / f"..{next(versions)}"
-    version.mkdir()
-    (version / cluster.path.name).write_text(yaml.safe_dump(cluster.config))
-    for link, target in (("..data", version.name), (cluster.path.name, f"..data/{cluster.path.name}")):
-        (cluster.folder / "new").symlink_to(target)
-        (cluster.folder / "new").replace(cluster.folder / link)
-
-
-def pids(cluster):
-    return {worker["pid"] for worker in cluster.workers().values()}
-
-
-def settle(cluster, prefill, decode, without=frozenset()):
-    """Wait until just these workers are there, all ready, and none of them is among the pids `without`."""
-    wanted = [("decode", "ready")] * decode + [("prefill", "ready")] * prefill
-
-    def settled():
-        workers = cluster.workers().values()
-        states = sorted((worker["role"], worker["state"]) for worker in workers)
-        return states == wanted and without.isdisjoint(worker["pid"] for worker in workers)
-
-    wait_for(settled, PATIENCE_S)
-
-
-def are_gone(pids):
-    def is_alive(pid):
-        with suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
-    return wait_for(lambda: not any(map(is_alive, pids)), PATIENCE_S)
-
-
 @contextmanager
 def traffic(cluster):
     """Clients that never pause. Each request must be served whole."""
     stop = Event()
 
     def client(number):
-        for served in count(1):
+        while True:
             options = {"stream": True, "stream_options": {"include_usage": True}}
             *_, last = cluster.complete([5 + number] * 40, REPLY_TOKENS, **options).parse()
             assert last.usage.completion_tokens == REPLY_TOKENS
             if stop.is_set():
-                return served
+                return
 
     with ThreadPoolExecutor() as threads:
         clients = [threads.submit(client, number) for number in range(4)]
@@ -78,7 +41,8 @@ def traffic(cluster):
             yield
         finally:
             stop.set()
-        assert all(each.result() for each in clients)
+        for each in clients:
+            each.result()
 
 
 def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped(tmp_path, timed):
@@ -93,9 +57,7 @@ def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped
             model = tmp_path / "model/config.json"
             hidden = model.rename(tmp_path / "hidden")
             edit(cluster, decode={"workers": 2})
-            wait_for(
-                lambda: "decode-1 has stopped, and will be restarted in 2 s" in cluster.log(), PATIENCE_S
-            )
+            wait_for(lambda: "decode-1 has stopped, and will be restarted" in cluster.log(), PATIENCE_S)
             hidden.rename(model)
             settle(cluster, prefill=1, decode=2)
 
@@ -103,13 +65,13 @@ def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped
             psutil.Process(frozen).suspend()
             psutil.Process(terminated).terminate()
             settle(cluster, prefill=1, decode=2, without={frozen, terminated})
-            assert are_gone({frozen, terminated})
+            wait_until_gone({frozen, terminated})
 
             before = pids(cluster)
             edit(cluster, prefill={"workers": 0}, decode={"workers": 1})
             settle(cluster, prefill=0, decode=1)
             assert pids(cluster) < before
-            assert are_gone(before - pids(cluster))
+            wait_until_gone(before - pids(cluster))
         cluster.wait_until_idle()
         assert "Traceback" not in cluster.log()
 
@@ -147,4 +109,4 @@ def test_workers_outlive_the_controller_and_the_next_adopts_them_or_replaces_the
         last = pids(cluster)
         controller.send_signal(signal.SIGINT)
         assert controller.wait(PATIENCE_S) == 0
-        assert are_gone(original | last)
+        wait_until_gone(original | last)
