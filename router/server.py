@@ -22,6 +22,7 @@ from router.text.model_text import ModelText
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so they never reuse a closed one
+_LAST_ERRORS_S = 1
 _LAST_BYTES_S = 5  # for slow clients to read what is already written, before the process exits
 
 
@@ -54,9 +55,13 @@ async def serve_router(
             serving = tasks.create_task(server.serve([port]))
             chores = (cluster.run(discover), _apply_edits(live, cluster, service), _announce(config, cluster))
             others = [tasks.create_task(chore) for chore in chores]
-            await (stopping or asyncio.Event()).wait()
-            await service.wind_down()
-            server.should_exit = True
+            try:
+                await (stopping or asyncio.Event()).wait()
+                await service.wind_down()
+            finally:  # on Ctrl-C too, clients get an error rather than a dead connection
+                service.cut_off()
+                server.should_exit = True
+                await asyncio.wait([serving], timeout=_LAST_ERRORS_S)
             await serving
             for task in others:
                 task.cancel()

@@ -14,6 +14,7 @@ from router.page.document import page_response
 
 _PROBES = ("/health", "/ready")
 _TENANT = "ekiden.tenant"
+_HOW = "as `Authorization: Bearer KEY`"
 
 
 class Keys:
@@ -33,10 +34,10 @@ class Keys:
                     401, "invalid_api_key", "This route is closed until the config has an `admin_key`."
                 )
             if _given_digest(headers) != self._admin:
-                raise ApiError(401, "invalid_api_key", "This route needs the config's `admin_key`.")
+                raise ApiError(401, "invalid_api_key", f"This route needs the config's `admin_key`, {_HOW}.")
         elif self._tenants:
             if (tenant := self._tenants.get(_given_digest(headers))) is None:
-                raise ApiError(401, "invalid_api_key", "The API key is not known.")
+                raise ApiError(401, "invalid_api_key", f"Send one of this server's API keys, {_HOW}.")
             return tenant
         else:
             refuse_other_sites(headers, any_host=self._any_host)
@@ -67,9 +68,8 @@ def tenant_of(scope: Scope) -> str:
 
 def _given_digest(headers: Headers) -> bytes:
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not key.strip():
-        raise ApiError(401, "invalid_api_key", "Send an API key, as `Authorization: Bearer KEY`.")
-    return _digest(key.encode("latin-1").strip())  # the bytes that were sent
+    sent = key.encode("latin-1").strip()  # the header's own bytes
+    return _digest(sent if scheme.lower() == "bearer" else b"")
 
 
 def _digest(key: bytes) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from time import monotonic
 
 from prometheus_client import CollectorRegistry
 
@@ -64,7 +65,7 @@ class Service:
 
     @asynccontextmanager
     async def open_request(self) -> AsyncIterator[None]:
-        """`wind_down` waits for the block, and then cuts it short."""
+        """`wind_down` waits for the block, and `cut_off` ends it."""
         cutoff = asyncio.timeout(None)
         self._cutoffs.add(cutoff)
         try:
@@ -83,12 +84,15 @@ class Service:
         log_record(record)
 
     async def wind_down(self) -> None:
-        """Take no more requests. Those still open when the grace period is over end with an error."""
-        self.stopping = True
-        loop, grace_s = asyncio.get_running_loop(), self.config.shutdown_grace_s
-        log.info("Stopping: %d open requests have %g s to finish", self.in_flight, grace_s)
-        deadline_s = loop.time() + grace_s
-        while self._cutoffs and loop.time() < deadline_s:  # noqa: ASYNC110
+        """Take no more requests, and wait for the open ones until the grace period is over."""
+        self.stopping, grace_s = True, self.config.shutdown_grace_s
+        log.info("Stopping within %g s. Open requests: %d", grace_s, self.in_flight)
+        deadline_s = monotonic() + grace_s
+        while self._cutoffs and monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
+
+    def cut_off(self) -> None:
+        """End every open request with an error."""
+        self.stopping = True
         for cutoff in self._cutoffs:
-            cutoff.reschedule(deadline_s)
+            cutoff.reschedule(0)

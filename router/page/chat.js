@@ -29,10 +29,8 @@ async function ask(messages, signal, write) {
   const startMs = performance.now();
   const response = await call("api", "v1/chat/completions", { method: "POST", body, signal });
   const firstMs = performance.now(); // the headers come with the first token
-  if (response.status === 401) {
-    byId("api-key").hidden = false;
-    throw new Error("Enter one of the config's API keys below.");
-  }
+  byId("api-key").hidden = response.status !== 401;
+  if (response.status === 401) throw new Error("Enter one of the config's API keys below.");
   if (!response.ok) throw new Error(await errorOf(response));
   let usage, finish;
   for await (const chunk of chunksOf(response)) {

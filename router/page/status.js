@@ -29,7 +29,7 @@ function tile(title, value, unit, detail, tone = "") {
 }
 
 function latencyTile(title, medianMs, p99Ms, targetMs) {
-  const target = targetMs ? `target ${number(targetMs)} ms` : "no target";
+  const target = targetMs ? `target\xa0${number(targetMs)}\xa0ms` : "no\xa0target";
   const detail = note(p99Ms != null && `p99 ${number(p99Ms)} ms · `, target);
   return tile(title, number(medianMs), medianMs != null && "ms median", detail);
 }
@@ -121,7 +121,7 @@ async function askForKey(refusal) {
   showState("Locked", "idle");
   update("model");
   update("figures");
-  update("admin-refusal", sessionStorage.getItem("admin") ? refusal : "It stays in this tab, until you close it.");
+  update("admin-refusal", sessionStorage.getItem("admin") ? `Refused. ${refusal}` : "It stays in this tab, until you close it.");
   const form = byId("admin-form");
   form.hidden = false;
   await new Promise((submitted) => {

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import httpx
 import openai
 import uvicorn
+import uvloop
 from prometheus_client import CollectorRegistry
 
 from ekiden.config.schema import Config
@@ -130,7 +131,12 @@ def serve(api_keys, **config):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         api = Api(listener.getsockname(), service)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+
+        async def run():
+            api.loop = asyncio.get_running_loop()
+            await server.serve([listener])
+
+        thread = threading.Thread(target=uvloop.run, args=[run()], daemon=True)
         thread.start()
         try:
             with api.http, api.openai:

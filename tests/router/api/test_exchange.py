@@ -1,5 +1,6 @@
 """Requests that end early: the cluster fails, or the client leaves."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -9,7 +10,7 @@ import openai
 import pytest
 
 from router.generation import JobError
-from tests.support.scripted_api import HANG, HELLO, says, step, wait_until
+from tests.support.scripted_api import HANG, HELLO, says, serve, step, wait_until
 from tests.support.text import encode, smollm2_text
 
 HI = step(encode("Hi"))
@@ -116,3 +117,14 @@ def test_a_long_tokenisation_holds_up_no_other_request(api, monkeypatch):
         assert api.chat().choices[0].message.content == "short"
         may_end.set()
         assert long.result().choices[0].text == "long"
+
+
+def test_what_outlasts_the_grace_period_ends_with_an_error():
+    with serve({}, shutdown_grace_s=0) as api:
+        api.backend.play([*says("Hi", finish=None), HANG])
+        stream = api.chat(stream=True)
+        asyncio.run_coroutine_threadsafe(api.service.wind_down(), api.loop).result()
+        api.loop.call_soon_threadsafe(api.service.cut_off)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        wait_until(api.backend.all_closed)
