@@ -24,6 +24,11 @@ _SHARED = [
     ("grpc.http2.ping_timeout_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_CLIENT = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, how long a connection may take to open
+]
 
 _credentials: Credentials | None = None
 
@@ -37,8 +42,7 @@ def secure(config: Access) -> None:
 def open_channel(address: str) -> grpc.aio.Channel:
     """A channel with a TCP connection of its own."""
     credentials = _credentials or Credentials.of(Access())
-    options: list[tuple[str, object]] = [*_SHARED, ("grpc.enable_http_proxy", 0)]
-    options.append(("grpc.use_local_subchannel_pool", 1))
+    options: list[tuple[str, object]] = [*_SHARED, *_CLIENT]
     if tls := credentials.tls:
         options.append(("grpc.ssl_target_name_override", TLS_NAME))
         channel = grpc.aio.secure_channel(
@@ -83,7 +87,7 @@ def refusal(error: grpc.aio.AioRpcError) -> str | None:
     details = (error.details() or "").lower()
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return _WRONG_SECRET
-    if "ssl" in details or "tls" in details:
+    if "handshake failed" in details:
         return "the TLS handshake failed: both sides need `tls`, with certificates from one authority"
     return None
 
