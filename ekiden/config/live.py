@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 _COUNT_KEYS = {f"{role}.{key}" for role in ROLES for key in ("workers", "min_workers", "max_workers")}
 _LIVE_KEYS = {*_COUNT_KEYS, "autoscale", "slo", "classes", "tenants", "max_queue", "api_keys", "admin_key"}
 
-# A file is believed once it has been left alone for a while: longer if it stops in the middle of a line.
+# A file is believed once it has been left alone for a while: longer if it looks cut short.
 _PERIOD_S = 0.25
 _SETTLE_S = 1
-_SETTLE_MID_LINE_S = 5
+_SETTLE_IF_CUT_S = 5
 
 
 class _Sight(NamedTuple):
@@ -74,14 +74,17 @@ class LiveConfig:
         while (sights := await asyncio.to_thread(self._look_at_all)) != self._judged:
             if sights != seen:
                 seen, since_s = sights, monotonic()
-            whole = all(
-                sight.error or sight.data.endswith(b"\n") or sight == self._judged[file]
-                for file, sight in sights.items()
+            cut = any(
+                self._looks_cut_short(sight.data, self._judged[file].data) for file, sight in sights.items()
             )
-            if monotonic() - since_s >= (_SETTLE_S if whole else _SETTLE_MID_LINE_S):
+            if monotonic() - since_s >= (_SETTLE_IF_CUT_S if cut else _SETTLE_S):
                 await self._judge(sights)
                 return
             await asyncio.sleep(_PERIOD_S)
+
+    def _looks_cut_short(self, data: bytes, before: bytes) -> bool:
+        """It stops in the middle of a line, or it is only the start of the text in force."""
+        return data != before and (not data.endswith(b"\n") or (before.startswith(data) and not self.problem))
 
     def _look_at_all(self) -> dict[Path, _Sight]:
         return {file: _look(file) for file in self._judged}

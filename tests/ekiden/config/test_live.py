@@ -96,8 +96,7 @@ def test_a_file_that_is_written_slowly_counts_only_when_whole(path, edits):
     new = GOOD + "max_queue: 7\n"
     path.unlink()
     for length in range(len(new) + 1):
-        # It rests half a second at the end of each line, and three seconds within one.
-        rest = 1 if new[:length].endswith("\n") else 11
+        rest = 1 if new[:length] == GOOD else 11  # half a second where it looks whole, or else three
         edits += [lambda length=length: path.write_text(new[:length]), *[None] * rest]
     asyncio.run(live.catch_up())
     assert (live.current.max_queue, live.problem) == (7, "")
