@@ -65,6 +65,11 @@ class Autoscale(Section):
     start_up_s: NotNegative = 120
     roles_only: bool = False
 
+    @property
+    def hold_s(self) -> float:
+        """How long a worker must have been spare before it is removed."""
+        return max(60, self.start_up_s)
+
 
 class Slo(Section):
     ttft_ms: Positive | None = None

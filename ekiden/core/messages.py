@@ -85,8 +85,22 @@ class Drain:
     """From then on the worker asks every router to take its requests away. It still serves what it has."""
 
 
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Requests that met their targets, and that were late or refused.
+
+    Only routers know, and the autoscaler hears only workers. So any worker adds these up, and reports them.
+    """
+
+    met: int = 0
+    missed: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.met + other.met, self.missed + other.missed)
+
+
 Order: TypeAlias = Start | Fetch | Resume | Park | Cancel | SetRole  # for the scheduler
-Command: TypeAlias = Order | Drain
+Command: TypeAlias = Order | Drain | Tally
 
 
 class Status(IntEnum):
@@ -159,6 +173,7 @@ class Report:
     compilations: int = 0
     pulled_bytes: Mapping[str, int] = field(default_factory=dict)  # by transport, since the last report
     draining: bool = False
+    tally: Tally = Tally()  # since the worker started
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from ekiden.core.messages import (
     Source,
     Start,
     Status,
+    Tally,
 )
 from ekiden.core.request import Pace, Request, Sampling, token_array
 from ekiden.core.runner import ModelIdentity, RunnerInfo
@@ -88,6 +89,7 @@ def encode_report(report: Report) -> pb.News:
             compilations=report.compilations,
             pulled_bytes=report.pulled_bytes,
             draining=report.draining,
+            tally=pb.Tally(met=report.tally.met, missed=report.tally.missed),
         )
     )
 
@@ -106,6 +108,7 @@ def decode_report(report: pb.Report) -> Report:
         report.compilations,
         dict(report.pulled_bytes),
         report.draining,
+        Tally(report.tally.met, report.tally.missed),
     )
 
 
@@ -135,6 +138,8 @@ def _encode_command(command: Command) -> pb.Command:
             return pb.Command(id=command.id, fetch=_encode_source(command.source))
         case SetRole():
             return pb.Command(set_role=command.role)
+        case Tally():
+            return pb.Command(tally=pb.Tally(**asdict(command)))
         case Drain():
             return pb.Command(drain=pb.Empty())
         case Park():
@@ -165,6 +170,8 @@ def _decode_command(command: pb.Command) -> Command:
             return Fetch(command.id, _copy(Source, command.fetch))
         case "set_role":
             return SetRole(cast(RoleName, command.set_role))
+        case "tally":
+            return _copy(Tally, command.tally)
         case "drain":
             return Drain()
         case "park":

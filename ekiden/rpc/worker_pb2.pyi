@@ -87,6 +87,7 @@ class Command(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     SET_ROLE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     set_role: _builtins.str
     @_builtins.property
@@ -101,6 +102,8 @@ class Command(_message.Message):
     def fetch(self) -> Global___Source: ...
     @_builtins.property
     def drain(self) -> Global___Empty: ...
+    @_builtins.property
+    def tally(self) -> Global___Tally: ...
     def __init__(
         self,
         *,
@@ -112,12 +115,13 @@ class Command(_message.Message):
         fetch: Global___Source | None = ...,
         set_role: _builtins.str = ...,
         drain: Global___Empty | None = ...,
+        tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "drain", b"drain", "fetch", b"fetch", "id", b"id", "kind", b"kind", "park", b"park", "resume", b"resume", "set_role", b"set_role", "start", b"start", "tally", b"tally"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel", "fetch", "set_role", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "resume", "park", "cancel", "fetch", "set_role", "drain", "tally"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -558,6 +562,7 @@ class Report(_message.Message):
     COSTS_FIELD_NUMBER: _builtins.int
     PREFILL_BUSY_S_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     commands_seen: _builtins.int
     compilations: _builtins.int
@@ -576,6 +581,8 @@ class Report(_message.Message):
     def pulled_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def costs(self) -> Global___StepCosts: ...
+    @_builtins.property
+    def tally(self) -> Global___Tally: ...
     def __init__(
         self,
         *,
@@ -591,14 +598,37 @@ class Report(_message.Message):
         costs: Global___StepCosts | None = ...,
         prefill_busy_s: _builtins.float = ...,
         draining: _builtins.bool = ...,
+        tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "device", b"device", "host", b"host", "load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "device", b"device", "host", b"host", "load", b"load", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "draining", b"draining", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "draining", b"draining", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role", "tally", b"tally"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MET_FIELD_NUMBER: _builtins.int
+    MISSED_FIELD_NUMBER: _builtins.int
+    met: _builtins.int
+    missed: _builtins.int
+    def __init__(
+        self,
+        *,
+        met: _builtins.int = ...,
+        missed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["met", b"met", "missed", b"missed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

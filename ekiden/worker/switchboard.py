@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ekiden.core.messages import CacheChanges, Cancel, Command, Drain, Output, Report, Start
+from ekiden.core.messages import CacheChanges, Cancel, Command, Drain, Output, Report, Start, Tally
 from ekiden.scheduler.scheduler import Scheduler
 
 
@@ -24,6 +24,7 @@ class Switchboard:
     def __init__(self, scheduler: Scheduler) -> None:
         self.draining = False
         self._scheduler = scheduler
+        self._tally = Tally()
         self._lines: list[Line] = []
         self._owners: dict[str, Line] = {}
 
@@ -40,6 +41,9 @@ class Switchboard:
             line.commands_seen += 1
             if isinstance(command, Drain):
                 self.draining = True
+                continue
+            if isinstance(command, Tally):
+                self._tally += command
                 continue
             if isinstance(command, Start):
                 self._owners[command.request.id] = line
@@ -71,13 +75,9 @@ class Switchboard:
             tiers: tuple[CacheChanges, CacheChanges] = (
                 changes if line.reports else (cache.device.contents(), cache.host.contents())
             )
-            telling = (line.commands_seen, state, self.draining)
+            telling = (line.commands_seen, state, self.draining, self._tally)
             if line.outputs or any(tiers) or pulled_bytes or line.told != telling:
-                counts = (compilations, pulled_bytes)
-                line.deliver(
-                    Report(
-                        line.reports, line.commands_seen, *state, line.outputs, *tiers, *counts, self.draining
-                    )
-                )
+                rest = (compilations, pulled_bytes, self.draining, self._tally)
+                line.deliver(Report(line.reports, line.commands_seen, *state, line.outputs, *tiers, *rest))
                 line.reports += 1
                 line.outputs, line.told = [], telling

@@ -4,6 +4,7 @@ No call blocks, so a process that does not answer is frozen, and a new controlle
 No method is `async` either, for Ray would then call them off the main thread, which alone can catch SIGTERM.
 """
 
+import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -16,7 +17,7 @@ import uvloop
 from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
-from ekiden.console import catch_sigterm, configure_logging, first_error
+from ekiden.console import catch_sigterm, configure_logging, first_error, fulfil
 from ekiden.core.errors import EkidenError
 from ekiden.rpc.channels import join_address
 from router.port import listen
@@ -27,6 +28,7 @@ class _Actor:
 
     def __init__(self) -> None:
         self._ended: Future[None] = Future()
+        self._terminated = catch_sigterm()
         configure_logging()
 
     def _launch(self, serve: Callable[[], Awaitable[None]]) -> None:
@@ -54,7 +56,6 @@ class WorkerActor(_Actor):
         self._host = ray.util.get_node_ip_address() if config.ray_address else "127.0.0.1"
         self._started = False
         self._led: list[str] | None = None
-        self._terminated = catch_sigterm()
 
     def locate(self) -> tuple[str, str]:
         """Its node, and a free address there."""
@@ -90,11 +91,18 @@ class RouterActor(_Actor):
         async def discover() -> set[str]:
             return self._addresses
 
+        async def serve() -> None:
+            stopping = asyncio.Event()
+            asyncio.wrap_future(self._terminated).add_done_callback(lambda _: stopping.set())
+            await serve_router(live, discover, stopping)
+
         super().__init__()
         os.chdir(folder)  # the config's paths are relative to it
         self._addresses: set[str] = set()
-        self._launch(partial(serve_router, live, discover))
+        self._launch(serve)
 
-    def check(self, addresses: set[str]) -> None:
+    def check(self, addresses: set[str], stopping: bool) -> None:
         self._raise_if_ended()
         self._addresses = addresses
+        if stopping:
+            fulfil(self._terminated)

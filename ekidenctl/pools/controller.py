@@ -41,6 +41,7 @@ class Controller:
         self._watch = Watch()
         self._orders = SliceOrders()
         self._tasks = asyncio.TaskGroup()
+        self._stopping = asyncio.Event()
         self._has_started = False
         self._interrupted = False
 
@@ -48,19 +49,16 @@ class Controller:
         """On a cluster that it has joined, the workers go on without it, unless it is stopped by Ctrl-C."""
         check_chips(self._config)
         await self._wait_for_turn()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt, asyncio.current_task())
+        loop, main = asyncio.get_running_loop(), asyncio.current_task()
+        assert main
+        loop.add_signal_handler(signal.SIGINT, self._interrupt, main)
+        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
         try:
             async with self._tasks as tasks:
                 tasks.create_task(self._watch.links.run(self._discover))
-                for index in range(self._config.routers):
-                    live = self._live.with_options(port=self._config.port + index)
-                    tasks.create_task(keep_router(live, self._announced, self._on_failure))
-                await self._adopt()
-                autoscaler = Autoscaler(self._config, list(self._keepers), monotonic())
-                tasks.create_task(self._follow_edits(autoscaler))
-                while True:
-                    self._decide(autoscaler)
-                    await asyncio.sleep(PERIOD_S)
+                tasks.create_task(self._control())
+                await self._run_routers()
+                main.cancel()
         except* EkidenError:
             self._interrupted = not self._has_started
             raise
@@ -68,10 +66,26 @@ class Controller:
             if self._interrupted or self._config.ray_address is None:
                 await asyncio.gather(*(release(str(keeper.label)) for keeper in self._keepers.values()))
 
-    def _interrupt(self, task: asyncio.Task[None] | None) -> None:
+    def _interrupt(self, main: asyncio.Task[None]) -> None:
         self._interrupted = True
-        if task and not task.cancelling():
-            task.cancel()
+        if not main.cancelling():
+            main.cancel()
+
+    async def _run_routers(self) -> None:
+        """Until SIGTERM, and then until their streams have ended."""
+        async with asyncio.TaskGroup() as routers:
+            for index in range(self._config.routers):
+                live = self._live.with_options(port=self._config.port + index)
+                routers.create_task(keep_router(live, self._announced, self._on_failure, self._stopping))
+            await self._stopping.wait()
+
+    async def _control(self) -> None:
+        await self._adopt()
+        autoscaler = Autoscaler(self._config, self._keepers, monotonic())
+        self._tasks.create_task(self._follow_edits(autoscaler))
+        while True:
+            self._decide(autoscaler)
+            await asyncio.sleep(PERIOD_S)
 
     async def _wait_for_turn(self) -> None:
         """The lock is a name in Ray, which is freed when its holder ends."""

@@ -34,17 +34,22 @@ OnFailure = Callable[[str, BaseException], None]
 """Hears who failed, and why. It raises to forbid the restart."""
 
 
-async def keep_router(live: LiveConfig, addresses: Callable[[], set[str]], on_failure: OnFailure) -> None:
-    """On this node, and only for as long as this process lives."""
+async def keep_router(
+    live: LiveConfig, addresses: Callable[[], set[str]], on_failure: OnFailure, stopping: asyncio.Event
+) -> None:
+    """On this node, and only while this process lives. Once `stopping`, until its streams have ended."""
 
     async def run() -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         router = _spawn(RouterActor, {"scheduling_strategy": here}, live, str(Path.cwd()))
         try:
-            await router.check.remote(set())
+            await router.check.remote(set(), stopping.is_set())
             while True:
-                await _answers([router.check.remote(addresses())], ready=bool(addresses()))
+                await _answers([router.check.remote(addresses(), stopping.is_set())], ready=bool(addresses()))
                 await asyncio.sleep(_CHECK_S)
+        except (RayError, EkidenError):
+            if not stopping.is_set():
+                raise
         finally:
             ray.kill(router)
 
@@ -123,11 +128,11 @@ async def _keep_alive(name: str, run: Callable[[], Awaitable[None]], on_failure:
     while True:
         started_s = monotonic()
         try:
-            await run()
+            return await run()
         except (RayError, EkidenError) as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             on_failure(name, cause)
-            was_stable = monotonic() - started_s > 10 * _MAX_BACKOFF_S
+            was_stable = monotonic() - started_s > 2 * _MAX_BACKOFF_S
             backoff_s = 1 if was_stable else min(2 * backoff_s, _MAX_BACKOFF_S)
             reason = str(cause).partition("\n")[0]
             log.warning("%s has stopped, and will be restarted in %g s: %s", name, backoff_s, reason)

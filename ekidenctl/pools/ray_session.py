@@ -16,6 +16,7 @@ def ray_session(address: str | None, namespace: str) -> Iterator[None]:
     """With no address, a Ray of our own, which ends with the session. Ray must not be imported before."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # which would also probe cloud metadata addresses
     os.environ["RAY_DEDUP_LOGS"] = "0"
+    os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"  # so that a request's line stays JSON
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     if address is None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

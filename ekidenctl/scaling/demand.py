@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from ekiden.config.schema import Config
+from ekiden.core.messages import Tally
 from ekiden.core.settings import RoleName
+from ekidenctl.scaling.splits import Split
 from router.policy.worker import Worker
 
 _PREFILL_USE = 0.85  # a prefill worker is full when prompts' tokens take this share of its time
-_LOCAL_COST = 2  # beside streams a prompt costs this many times more, for they need shorter steps to make up
-_MOST_LOCAL = 0.3  # the share of prompt work that comes in pieces small enough for a decode worker
-
-
-class Split(NamedTuple):
-    prefill: int
-    decode: int
+_LOCAL_COST = (
+    1.5  # beside streams a prompt costs this many times more, for they need shorter steps to make up
+)
+_COLOCATED_FACTOR = 1.5  # and this many times more again if the large ones come too
+_MOST_LOCAL = 0.35  # the share of prompt work that comes in pieces small enough for a decode worker
 
 
 class Demand(NamedTuple):
     prefill: float = 0  # for all prompts, in prefill workers, wherever they are computed
     decode: float = 0
+
+    def times(self, factor: float) -> Self:
+        return type(self)(self.prefill * factor, self.decode * factor)
 
     def toward(self, other: "Demand", share: float) -> Self:
         return type(self)(*(own + (its - own) * share for own, its in zip(self, other, strict=True)))
@@ -31,7 +34,7 @@ class Demand(NamedTuple):
         size_ratio = config.prefill.tensor_parallel / config.decode.tensor_parallel
         prompts = _LOCAL_COST * size_ratio * self.prefill  # in decode workers
         if not split.prefill:
-            return (2 * prompts + self.decode) / split.decode
+            return (_COLOCATED_FACTOR * prompts + self.decode) / split.decode
         most_local = _MOST_LOCAL if config.remote_prefill == "auto" else 0
         return min(
             max((1 - local) * self.prefill / split.prefill, (self.decode + local * prompts) / split.decode)
@@ -45,17 +48,20 @@ class Meter:
             "prefill": 1,
             "decode": config.decode.tensor_parallel / config.prefill.tensor_parallel,
         }
-        self._busy_s: dict[Worker, float] = {}
+        self._totals: dict[Worker, tuple[float, Tally]] = {}
         self._last_s = -math.inf
 
-    def read(self, workers: Sequence[Worker], now: float) -> Demand:
+    def read(self, workers: Sequence[Worker], now: float) -> tuple[Demand, Tally]:
         """Since the last reading."""
-        busy_s = sum(
-            (w.prefill_busy_s - self._busy_s.get(w, w.prefill_busy_s)) * self._worth[w.role] for w in workers
-        )
-        prefill = busy_s / (now - self._last_s) / _PREFILL_USE
-        self._busy_s, self._last_s = {worker: worker.prefill_busy_s for worker in workers}, now
-        return Demand(prefill, sum(map(_decode_use, workers)))
+        before, self._totals = self._totals, {w: (w.prefill_busy_s, w.tally) for w in workers}
+        busy_s, met, missed = 0.0, 0, 0
+        for worker in workers:
+            busy_before_s, tally = before.get(worker) or self._totals[worker]
+            busy_s += (worker.prefill_busy_s - busy_before_s) * self._worth[worker.role]
+            met += worker.tally.met - tally.met
+            missed += worker.tally.missed - tally.missed
+        prefill, self._last_s = busy_s / (now - self._last_s) / _PREFILL_USE, now
+        return Demand(prefill, sum(map(_decode_use, workers))), Tally(met, missed)
 
 
 def _decode_use(worker: Worker) -> float:

@@ -12,6 +12,7 @@ from router.policy.journal import Journal
 from router.policy.legs import Legs
 from router.policy.recovery import Recovery
 from router.policy.route import Policy, Route
+from router.policy.score import Score
 from router.policy.worker import Worker
 
 TICK_S = 0.05
@@ -49,6 +50,7 @@ class Dispatcher:
         self._flights: dict[int, Flight] = {}
         self._journals: dict[Flight, Journal] = {}
         self._recovery = Recovery(policy)
+        self._score = Score()
         self._restart_wait_s = restart_wait_s
         self._served_s = 0.0  # the last time that a worker was ready, or was lost
 
@@ -83,8 +85,7 @@ class Dispatcher:
 
     def drain(self, worker: Worker) -> None:
         worker.state = "draining"
-        worker.note_sent(Drain())
-        self._effects.append(Send(worker, Drain()))
+        self._tell(worker, Drain())
 
     def tick(self, now: float) -> None:
         """Call about every `TICK_S`."""
@@ -101,6 +102,8 @@ class Dispatcher:
             elif worker.load.streams and (worker.role == "prefill" or self._policy.is_overloaded(worker)):
                 self._move_streams(worker, now, urgently=False)
         self._review(now)
+        if tally := self._score.take(now):
+            self._tell(self._fleet.ready()[0], tally)
 
     def on_report(self, worker: Worker, report: Report, now: float) -> None:
         streams = worker.load.streams
@@ -212,6 +215,7 @@ class Dispatcher:
             if finish:
                 self.cancel(flight.key)
                 self._admission.finished(flight, now)
+                self._score.note_finished(flight, now)
 
     def _take_over(self, flight: Flight, parked: Leg, now: float) -> None:
         flight.lending, flight.running = parked, None
@@ -258,7 +262,13 @@ class Dispatcher:
                 flight.held = self._legs.open(flight, route.prefill, now, computes=False, decodes=True)
                 self._legs.start(flight.held, now)
 
+    def _tell(self, worker: Worker, command: Command) -> None:
+        worker.note_sent(command)
+        self._effects.append(Send(worker, command))
+
     def _fail(self, flight: Flight, error: JobError) -> None:
+        if error.kind == "overloaded":
+            self._score.note_refused(flight)
         self._effects.append(Reply(flight.key, error))
         self.cancel(flight.key)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Literal
 
-from ekiden.core.messages import Command, Hello, Load, Report, Start
+from ekiden.core.messages import Command, Hello, Load, Report, Start, Tally
 from ekiden.core.settings import RoleName
 from ekiden.cost.model import Link
 from router.policy.index import PrefixIndex
@@ -24,6 +24,7 @@ class Worker:
         self.reported = Load()
         self.load = Load()  # as reported, plus what this router has given it since
         self.compilations = 0
+        self.tally = Tally()
         self.prefill_busy_s = 0.0
         self.sending_until_s = 0.0  # when its links are free of the pulls that this router has ordered
         self.receiving_until_s = 0.0
@@ -74,6 +75,7 @@ class Worker:
     def note_report(self, report: Report) -> None:
         self.reported, self.role, self.own_costs = report.load, report.role, report.costs
         self.compilations, self.prefill_busy_s = report.compilations, report.prefill_busy_s
+        self.tally = report.tally
         if report.draining and self.state == "ready":
             self.state = "draining"
         if report.device or report.host:

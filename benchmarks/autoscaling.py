@@ -1,0 +1,109 @@
+"""Simulates the autoscaler on a load that swings fourfold, beside the smallest fixed fleet for its peak.
+
+python -m benchmarks.autoscaling --workload agentic --peak 600 --tpot-ms 10
+"""
+
+import argparse
+import math
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+
+from ekiden.config.load import load_config
+from ekiden.config.schema import Config
+from ekiden.core.settings import ROLES
+from ekidenctl.load.recorder import Window
+from ekidenctl.load.report import Report
+from ekidenctl.load.workload import open_workload
+from ekidenctl.scaling.splits import Split
+from ekidenctl.sim.capacity import attains
+from ekidenctl.sim.run import Run, Scenario
+
+# Shares of the peak, at evenly spaced times.
+SHAPES = {
+    "hill": (0.25, 0.25, 0.625, 1, 0.625, 0.25, 0.25),
+    "day": (0.25, 0.25, 0.25, 0.6, 1, 1, 0.7, 0.5, 0.25, 0.25, 0.25),
+    "sine": tuple(0.625 - 0.375 * math.cos(math.tau * step / 24) for step in range(25)),
+    "step": (0.25,) * 40 + (1,) * 40 + (0.25,) * 40,
+}
+MOST_WORKERS = 64
+
+
+def with_pools(scenario: Scenario, split: Split, **ranges: int) -> Scenario:
+    keys = scenario.config.model_dump(exclude_unset=True)
+    for role, workers in zip(ROLES, split, strict=True):
+        keys[role] = scenario.config.pool(role).engine() | {"workers": workers} | ranges
+    return replace(scenario, config=Config.model_validate(keys))
+
+
+def size_for_peak(scenario: Scenario, peak: float, start: Split) -> tuple[Split, Report]:
+    """A fleet that attains at the steady peak, while none with one worker fewer does."""
+
+    def run(split: Split) -> tuple[Split, Report]:
+        report = Run(with_pools(scenario, split), peak).finish()
+        print(
+            f"  {split.prefill}P+{split.decode}D at the steady peak: {report.attainment or 0:.1%}", flush=True
+        )
+        return split, report
+
+    def best_step(split: Split, step: int) -> tuple[Split, Report]:
+        splits = [Split(split.prefill + step, split.decode), Split(split.prefill, split.decode + step)]
+        runs = [run(one) for one in splits if one.prefill >= 0 and one.decode >= 1]
+        return max(runs, key=lambda result: result[1].attainment or 0)
+
+    best = run(start)
+    if attains(best[1]):
+        while sum(best[0]) > 1 and attains((smaller := best_step(best[0], -1))[1]):
+            best = smaller
+    while not attains(best[1]):
+        if sum(best[0]) >= MOST_WORKERS:
+            raise SystemExit(f"No fleet of up to {MOST_WORKERS} workers attains at this peak.")
+        best = best_step(best[0], 1)
+    return best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", type=Path, default=Path("examples/qwen3.5-397b-v7.yaml"))
+    parser.add_argument("--model", help="a folder with the model's config.json")
+    parser.add_argument("--workload", required=True, help="a built-in name, or a trace's path")
+    parser.add_argument("--half", choices=("even", "odd"))
+    parser.add_argument("--peak", type=float, required=True, help="as `--load`")
+    parser.add_argument("--tpot-ms", type=float)
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: day")
+    parser.add_argument("--duration", type=float, default=7200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--fleet", type=int, nargs=2, metavar=("P", "D"), help="where the search starts")
+    options = parser.parse_args()
+
+    config, trace = load_config(options.config, model=options.model), Path(options.workload)
+    workload = open_workload(trace, half=options.half) if trace.exists() else open_workload(name=trace.name)
+    steady = replace(
+        Scenario.aimed(config, workload, Window(60, 240, 60), None, options.tpot_ms), seed=options.seed
+    )
+    print(
+        f"Simulated: {workload.name}, peak {options.peak:g}; a start takes {config.autoscale.start_up_s:g} s"
+    )
+    fleet, fixed = size_for_peak(steady, options.peak, Split(*options.fleet or Split.of(config)))
+    fixed_hours = fixed.chips * options.duration / 3600
+    print(f"Sized for the peak: {fleet.prefill}P+{fleet.decode}D, {fixed_hours:.1f} chip-hours", flush=True)
+
+    for name in options.shape or ["day"]:
+        shares = SHAPES[name]
+        first = Split(*(max(1, math.ceil(workers * shares[0])) for workers in fleet))
+        scenario = with_pools(steady, first, min_workers=1, max_workers=MOST_WORKERS)
+        run = Run(replace(scenario, window=Window(60, options.duration, 60), swing=shares), options.peak)
+        report = run.finish()
+        moves = [after > before for before, after in pairwise(run.chips_by_second) if after != before]
+        print(
+            f"{name} (mean load {fmean(map(fmean, pairwise(shares))):.0%} of the peak): "
+            f"{report.attainment or 0:.1%} attain on {report.chip_hours:.1f} chip-hours, "
+            f"{1 - report.chip_hours / fixed_hours:.1%} fewer; {len(moves)} changes of size, "
+            f"{sum(one != other for one, other in pairwise(moves))} of direction",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
