@@ -5,6 +5,7 @@ python -m benchmarks.autoscaling --workload agentic --peak 600 --tpot-ms 10
 
 import argparse
 import math
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -30,18 +31,26 @@ SHAPES = {
 MOST_WORKERS = 64
 
 
-def with_pools(scenario: Scenario, split: Split, **ranges: int) -> Scenario:
-    keys = scenario.config.model_dump(exclude_unset=True)
-    for role, workers in zip(ROLES, split, strict=True):
-        keys[role] = scenario.config.pool(role).engine() | {"workers": workers} | ranges
-    return replace(scenario, config=Config.model_validate(keys))
+def with_fleet(scenario: Scenario, split: Split) -> Scenario:
+    pools = {
+        role: scenario.config.pool(role).engine() | {"workers": workers}
+        for role, workers in zip(ROLES, split, strict=True)
+    }
+    return replace(scenario, config=Config(**scenario.config.model_dump(exclude_unset=True) | pools))
+
+
+def swing(scenario: Scenario, peak: float) -> tuple[Report, list[bool]]:
+    """With each change of size, as whether it was upward."""
+    run = Run(scenario, peak)
+    report = run.finish()
+    return report, [after > before for before, after in pairwise(run.chips_by_second) if after != before]
 
 
 def size_for_peak(scenario: Scenario, peak: float, start: Split) -> tuple[Split, Report]:
     """A fleet that attains at the steady peak, while none with one worker fewer does."""
 
     def run(split: Split) -> tuple[Split, Report]:
-        report = Run(with_pools(scenario, split), peak).finish()
+        report = Run(with_fleet(scenario, split), peak).finish()
         print(
             f"  {split.prefill}P+{split.decode}D at the steady peak: {report.attainment or 0:.1%}", flush=True
         )
@@ -65,7 +74,7 @@ def size_for_peak(scenario: Scenario, peak: float, start: Split) -> tuple[Split,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--config", type=Path, default=Path("examples/qwen3.5-397b-v7.yaml"))
+    parser.add_argument("--config", type=Path, default=Path("examples/autoscale.yaml"))
     parser.add_argument("--model", help="a folder with the model's config.json")
     parser.add_argument("--workload", required=True, help="a built-in name, or a trace's path")
     parser.add_argument("--half", choices=("even", "odd"))
@@ -85,24 +94,24 @@ def main() -> None:
     print(
         f"Simulated: {workload.name}, peak {options.peak:g}; a start takes {config.autoscale.start_up_s:g} s"
     )
-    fleet, fixed = size_for_peak(steady, options.peak, Split(*options.fleet or Split.of(config)))
-    fixed_hours = fixed.chips * options.duration / 3600
-    print(f"Sized for the peak: {fleet.prefill}P+{fleet.decode}D, {fixed_hours:.1f} chip-hours", flush=True)
-
-    for name in options.shape or ["day"]:
-        shares = SHAPES[name]
-        first = Split(*(max(1, math.ceil(workers * shares[0])) for workers in fleet))
-        scenario = with_pools(steady, first, min_workers=1, max_workers=MOST_WORKERS)
-        run = Run(replace(scenario, window=Window(60, options.duration, 60), swing=shares), options.peak)
-        report = run.finish()
-        moves = [after > before for before, after in pairwise(run.chips_by_second) if after != before]
+    shapes = {name: SHAPES[name] for name in options.shape or ["day"]}
+    swung = replace(steady, window=Window(60, options.duration, 60))
+    with ProcessPoolExecutor(len(shapes)) as processes:
+        runs = [processes.submit(swing, replace(swung, swing=one), options.peak) for one in shapes.values()]
+        fleet, fixed = size_for_peak(steady, options.peak, Split(*options.fleet or Split.of(config)))
+        fixed_hours = fixed.chips * options.duration / 3600
         print(
-            f"{name} (mean load {fmean(map(fmean, pairwise(shares))):.0%} of the peak): "
-            f"{report.attainment or 0:.1%} attain on {report.chip_hours:.1f} chip-hours, "
-            f"{1 - report.chip_hours / fixed_hours:.1%} fewer; {len(moves)} changes of size, "
-            f"{sum(one != other for one, other in pairwise(moves))} of direction",
-            flush=True,
+            f"Sized for the peak: {fleet.prefill}P+{fleet.decode}D, {fixed_hours:.1f} chip-hours", flush=True
         )
+        for (name, shares), run in zip(shapes.items(), runs, strict=True):
+            report, moves = run.result()
+            print(
+                f"{name} (mean load {fmean(map(fmean, pairwise(shares))):.0%} of the peak): "
+                f"{report.attainment or 0:.1%} attain on {report.chip_hours:.1f} chip-hours, "
+                f"{1 - report.chip_hours / fixed_hours:.1%} fewer; {len(moves)} changes of size, "
+                f"{sum(one != other for one, other in pairwise(moves))} of direction",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

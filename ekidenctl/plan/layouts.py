@@ -71,7 +71,7 @@ def _placeable(layouts: list[Config]) -> Iterator[Config]:
 
 
 def _with_pools(base: Config, prefill: tuple[int, int], decode: tuple[int, int]) -> Config:
-    keys: dict[str, Any] = base.model_dump(exclude_unset=True)
+    keys: dict[str, Any] = base.model_dump(exclude_unset=True, exclude={"autoscale"})
     for role, (workers, size) in {"prefill": prefill, "decode": decode}.items():
         kept = {key: value for key, value in keys.get(role, {}).items() if not key.endswith("_workers")}
         keys[role] = kept | {"workers": workers, "tensor_parallel": size}

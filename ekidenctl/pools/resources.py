@@ -128,7 +128,7 @@ async def _reserve_slice(config: Config, group: Group, label: str) -> None:
     SlicePlacementGroup(
         shape,
         version,
-        _bundle(config, group),
+        {"CPU": 0, **_bundle(config, group)},
         name=f"{label}#hosts",
         lifetime="detached",
         chips_per_vm=CHIPS_PER_SLICE_HOST,
