@@ -1,6 +1,7 @@
 # make serve [ARGS="--port 8001"] [EXTRAS=tpu]    set up, then run `ekiden serve`
 # make test [ARGS="-k cache"]                     set up, then run the tests
 # make test-kernels                               test the TPU kernels' call sites and lowering, with no TPU
+# make test-deploy                                test the Helm chart and Compose; docs/contributing.md says what it needs
 # make lint                                       ruff, mypy, the import rules, and whether the stubs are current
 # make stubs                                      generate ekiden/rpc/ from proto/
 #
@@ -11,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALL := PYTHON="$(PYTHON)" scripts/install.sh $(VENV) $(if $(EXTRAS),3.12,3.11)
 COMMA := ,
 
-.PHONY: serve test test-kernels lint stubs
+.PHONY: serve test test-kernels test-deploy lint stubs
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/ekiden serve $(ARGS)
@@ -23,6 +24,9 @@ test: $(VENV)/.installed-dev
 test-kernels:
 	$(MAKE) test EXTRAS=kernels ARGS="-m kernels --ignore tests/ekiden/ops"
 	$(MAKE) test EXTRAS=kernels ARGS="-m '' tests/ekiden/ops"
+
+test-deploy: $(VENV)/.installed-dev
+	PATH="$$PATH:$(CURDIR)/.venv-deploy/bin" scripts/isolated.sh $(BIN)/pytest -m deploy tests/deploy $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

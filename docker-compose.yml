@@ -3,38 +3,20 @@
 name: ekiden
 
 x-ekiden: &ekiden
-  image: ekiden:compose
-  pull_policy: never
+  build: {context: ., dockerfile: deploy/Dockerfile, target: cpu}
   init: true
+  restart: unless-stopped
+  stop_grace_period: 130s  # longer than drain_timeout_s and shutdown_grace_s
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   volumes:
     - ./deploy/compose:/etc/ekiden:ro  # the folder, so that an editor may replace the file
-    - home:/home/ekiden  # the weights, the compile cache and the cluster's secret
-
-x-server: &server
-  <<: *ekiden
-  restart: unless-stopped
-  stop_grace_period: 130s  # longer than drain_timeout_s and shutdown_grace_s
-  depends_on:
-    secret: {condition: service_completed_successfully}
+    - home:/home/ekiden  # the weights, the compile cache, and the cluster secret that is made on first use
 
 services:
-  # It builds the image too, once for all.
-  secret:
-    <<: *ekiden
-    build: {context: ., dockerfile: deploy/Dockerfile, target: cpu}
-    command:
-      - sh
-      - -c
-      - |
-        test -s ~/secrets.yaml && exit
-        umask 077
-        python -c "import secrets; print('cluster_secret:', secrets.token_hex())" > ~/secrets.yaml
-
   router:
-    <<: *server
-    command: [ekiden, router, --config, /etc/ekiden/ekiden.yaml]
+    <<: *ekiden
+    command: ekiden router --config /etc/ekiden/ekiden.yaml
     ports: ["127.0.0.1:8000:8000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready')"]
@@ -42,12 +24,12 @@ services:
       start_period: 10m
 
   prefill:
-    <<: *server
-    command: [ekiden, worker, --role, prefill, --config, /etc/ekiden/ekiden.yaml, --host, 0.0.0.0, --port, "7000"]
+    <<: *ekiden
+    command: ekiden worker --role prefill --config /etc/ekiden/ekiden.yaml --host 0.0.0.0 --port 7000
 
   decode:
-    <<: *server
-    command: [ekiden, worker, --role, decode, --config, /etc/ekiden/ekiden.yaml, --host, 0.0.0.0, --port, "7000"]
+    <<: *ekiden
+    command: ekiden worker --role decode --config /etc/ekiden/ekiden.yaml --host 0.0.0.0 --port 7000
 
 volumes:
   home:

@@ -2,6 +2,6 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 hardware: cpu
 host: 0.0.0.0
-allow_no_keys: true  # Compose publishes the port on loopback only. Set api_keys before you change that.
-secrets_file: ~/secrets.yaml
+# Compose publishes the port on loopback only. To open it further, set api_keys and cluster_secret instead.
+allow_no_keys: true
 worker_addresses: ["prefill:7000", "decode:7000"]

@@ -46,7 +46,7 @@
         - --node-manager-port=6380
         - --block
         resources: {{ toJson $resources }}
-        # Ray gives its node a second after SIGTERM, so the streams must have left by then.
+        # SIGTERM goes to Ray, which does not pass it on, so the streams must have left by then.
         lifecycle:
           preStop:
             exec:
@@ -58,6 +58,11 @@
         {{- include "ekiden.modelContainer" $ | nindent 8 }}
         {{- include "ekiden.rayEnv" $ | nindent 8 }}
         - {name: RAY_worker_niceness, value: "0"}
+        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}  # the hook has drained already
+        # Ray would send a worker's log only to the controller that started it, which may be long gone.
+        - {name: RAY_LOG_TO_STDERR, value: "1"}
+        - {name: RAY_LOGGER_LEVEL, value: warning}
+        - {name: RAY_BACKEND_LOG_LEVEL, value: warning}
         - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
 {{- end }}
 {{- end }}
