@@ -75,7 +75,7 @@ class Recovery:
             if route is None or not (route.fits or now - case.lost_s > _ROOM_WAIT_S):
                 return
             workers = frozenset(supply.worker for supply in (route.prefill, route.decode) if supply)
-            if self._must_wait(case, route.prefill.worker, workers):
+            if self._must_wait(flight, route.prefill.worker, workers):
                 return
             case.workers = workers
             case.work_s = route.prefill.worker.prefill_s(route.prefill.tokens, len(flight.tokens))
@@ -83,14 +83,16 @@ class Recovery:
             _start_schedule_afresh(flight, now)
             yield flight, route
 
-    def _must_wait(self, case: _Case, computer: Worker, workers: frozenset[Worker]) -> bool:
-        backlog_s = 0.0
+    def _must_wait(self, next_up: Flight, computer: Worker, workers: frozenset[Worker]) -> bool:
+        case, backlog_s = self._cases[next_up], 0.0
         for flight, other in self._on_trial.items():
+            if flight.job.targets.batch and not next_up.job.targets.batch:
+                continue  # it may get no turn for a long time
             if other.workers & workers and max(case.in_a_row, other.in_a_row) == _LOSSES_IN_A_ROW - 1:
                 return True
             leg = flight.running
             computing = leg and leg.worker is computer and len(flight.tokens) == other.length
-            backlog_s += other.work_s if computing and not flight.job.targets.batch else 0
+            backlog_s += other.work_s if computing else 0
         return backlog_s >= _BACKLOG_S
 
 

@@ -54,12 +54,12 @@ class LocalCluster:
         self.registry = CollectorRegistry()
         self.router = Cluster(Config(remote_prefill="always"), vocab_size, self.registry)
         self.schedulers, self.addresses, self.tasks, self._runners = {}, {}, {}, {}
-        self._timeout_s = timeout_s
+        self._vocab_size, self._timeout_s = vocab_size, timeout_s
         self.tasks["router"] = asyncio.create_task(self.router.run(self._discover))
 
     async def second_router(self):
         """Gives another router for the same workers, once it is ready."""
-        router = Cluster(Config(), VOCAB_SIZE, CollectorRegistry())
+        router = Cluster(Config(), self._vocab_size, CollectorRegistry())
         self.tasks["second router"] = asyncio.create_task(router.run(self._discover))
         await eventually(lambda: len(router.describe_workers()) == len(self.addresses))
         return router
