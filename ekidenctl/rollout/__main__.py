@@ -135,7 +135,7 @@ def _revision_of(pod: Json) -> str | None:
 
 
 def main(
-    config: Annotated[Path, typer.Option(help="The routers' config.")],
+    config: Annotated[Path, typer.Option(help="A config with the routers' port and admin key.")],
     account: Annotated[Path, typer.Option(help="The folder with the service account's token.")],
     cluster: Annotated[str, typer.Option(help="The RayCluster's name.")],
     revision: Annotated[str, typer.Option(help="The `ekiden/revision` annotation that pods should have.")],

@@ -50,7 +50,7 @@
         lifecycle:
           preStop:
             exec:
-              command: [sh, -c, 'ekiden drain --config /etc/ekiden/ekiden.yaml --host "$POD_IP"']
+              command: [sh, -c, 'ekiden drain --config /etc/ekiden/access.yaml --host "$POD_IP"']
         # These watch Ray. The controller watches the worker, and restarts it within the pod.
         startupProbe: {tcpSocket: {port: 6380}, periodSeconds: 2, failureThreshold: 150}
         readinessProbe: {tcpSocket: {port: 6380}}

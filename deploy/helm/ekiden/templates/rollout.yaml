@@ -14,7 +14,7 @@ spec:
     - python
     - -m
     - ekidenctl.rollout
-    - --config=/etc/ekiden/ekiden.yaml
+    - --config=/etc/ekiden/access.yaml
     - --account=/var/run/secrets/kubernetes.io/serviceaccount
     - --cluster={{ include "ekiden.cluster" . }}
     - --revision={{ include "ekiden.revision" . }}
