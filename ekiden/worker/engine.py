@@ -36,6 +36,7 @@ class Engine:
         self.lender = Lender(scheduler.leases, layout, self._device, self._host, self.wake)
         self._puller = Puller(scheduler, self._device, transport, self.lender, self.wake)
         self._alarm: asyncio.TimerHandle | None = None
+        self._steps: asyncio.Queue[Awaitable[StepResult]] = asyncio.Queue()
         self._steps_done = 0
 
     def wake(self) -> None:
@@ -56,6 +57,7 @@ class Engine:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._tick())
+                tasks.create_task(self._apply_steps())
                 tasks.create_task(watch_device(worker_id, self._device, hang_timeout_s))
                 while True:
                     await self._woken.wait()
@@ -73,12 +75,12 @@ class Engine:
                 (backup.host_pages[part], self._device.read(backup.device_pages[part])) for part in parts
             ]
             tasks.create_task(self._back_up(backup, frames))
-        self._plan(tasks, now)
+        self._plan(now)
         self._puller.obey(tasks)
         self.lender.notify(self._steps_done)
         self.switchboard.report(now, self._runner.compilations, self._puller.take_pulled_bytes())
 
-    def _plan(self, tasks: asyncio.TaskGroup, now: float) -> None:
+    def _plan(self, now: float) -> None:
         if self._alarm:
             self._alarm.cancel()
         while (when_s := self._scheduler.pacer.next_plan_s(now)) is not None:
@@ -88,12 +90,15 @@ class Engine:
             if not (plan := self._scheduler.plan(now)):
                 return
             expected_s = self._scheduler.pacer.free_s(now) - now
-            tasks.create_task(self._apply(self._device.step(plan, expected_s)))
+            self._steps.put_nowait(self._device.step(plan, expected_s))
 
-    async def _apply(self, step: Awaitable[StepResult]) -> None:
-        self._scheduler.apply(await step, monotonic())
-        self._steps_done += 1
-        self.wake()
+    async def _apply_steps(self) -> None:
+        """One task takes them all. With a task each, two steps that had both ended could swap places."""
+        while True:
+            step = await self._steps.get()
+            self._scheduler.apply(await step, monotonic())
+            self._steps_done += 1
+            self.wake()
 
     async def _back_up(self, backup: Backup, frames: Sequence[tuple[list[int], Awaitable[Frame]]]) -> None:
         await asyncio.gather(*(self._host.store(pages, frame) for pages, frame in frames))
