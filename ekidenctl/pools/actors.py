@@ -7,6 +7,7 @@ No method is `async` either, for Ray would then call them off the main thread, w
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
@@ -18,7 +19,6 @@ from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.console import catch_sigterm, configure_logging, first_error, fulfil
-from ekiden.core.errors import EkidenError
 from ekiden.rpc.channels import join_address
 from router.port import listen
 
@@ -30,13 +30,14 @@ class _Actor:
         self._ended: Future[None] = Future()
         self._terminated = catch_sigterm()
         configure_logging()
+        threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
 
     def _launch(self, serve: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             """Reports before the loop closes, which waits for threads that may be stuck."""
             try:
                 await serve()
-                raise EkidenError("it was told to stop")
+                os._exit(0)  # it was told to stop, and has drained
             except BaseException as error:
                 self._ended.set_exception(first_error(error))
 
@@ -106,3 +107,10 @@ class RouterActor(_Actor):
         self._addresses = addresses
         if stopping:
             fulfil(self._terminated)
+
+
+def _exit_with_parent(raylet_pid: int) -> None:
+    """Ray's own check can fail while its head is away, and the orphan would hold its chips for ever."""
+    while os.getppid() == raylet_pid:
+        time.sleep(0.5)
+    os._exit(1)

@@ -12,6 +12,7 @@ from ekiden.core.errors import EkidenError
 from ekidenctl.pools.resources import chip_resource, count_chips
 
 _GIB = 1 << 30
+_LEAST_WORKER_BYTES = 200 << 20  # Python, Ray and JAX, with no model
 
 
 def check_chips(config: Config, running: Sequence[Group] = ()) -> None:
@@ -38,11 +39,13 @@ def check_chips(config: Config, running: Sequence[Group] = ()) -> None:
 
 def check_memory(more_workers: int, pids: Sequence[int]) -> None:
     """A new worker is taken to need as much as those that run here now, on average."""
-    with suppress(psutil.NoSuchProcess):  # one is being restarted, and the new ones check their own budget
-        held_bytes = sum(psutil.Process(pid).memory_info().rss for pid in set(pids))
-        needed_bytes = more_workers * held_bytes / max(1, len(pids))
-        if needed_bytes > (free_bytes := psutil.virtual_memory().available):
-            raise EkidenError(
-                f"{more_workers} more workers need about {needed_bytes / _GIB:.1f} GiB of memory, "
-                f"and this machine has {free_bytes / _GIB:.1f} free."
-            )
+    held_bytes = 0
+    for pid in set(pids):
+        with suppress(psutil.NoSuchProcess):
+            held_bytes += psutil.Process(pid).memory_info().rss
+    needed_bytes = more_workers * max(_LEAST_WORKER_BYTES, held_bytes / max(1, len(pids)))
+    if needed_bytes > (free_bytes := psutil.virtual_memory().available):
+        raise EkidenError(
+            f"{more_workers} more workers need about {needed_bytes / _GIB:.1f} GiB of memory, "
+            f"and this machine has {free_bytes / _GIB:.1f} free."
+        )

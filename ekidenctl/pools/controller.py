@@ -47,7 +47,7 @@ class Controller:
 
     async def run(self) -> None:
         """On a cluster that it has joined, the workers go on without it, unless it is stopped by Ctrl-C."""
-        check_chips(self._config)
+        self._check_capacity(self._config)
         await self._wait_for_turn()
         loop, main = asyncio.get_running_loop(), asyncio.current_task()
         assert main
@@ -121,15 +121,18 @@ class Controller:
         async for edit in self._live.changes():
             config = _for_workers(edit)
             try:
-                check_chips(config, self._groups())
-                if config.ray_address is None:
-                    more = config.most_workers - sum(len(unit.roles) for unit in self._keepers)
-                    check_memory(more, [worker.hello.pid for worker in self._watch.workers.values()])
+                self._check_capacity(config)
             except EkidenError as error:
                 log.error("The pools cannot follow that edit, and stay as they are: %s", error)
                 continue
             self._config = config
             autoscaler.configure(config, monotonic())
+
+    def _check_capacity(self, config: Config) -> None:
+        check_chips(config, self._groups())
+        if config.ray_address is None:
+            more = config.most_workers - sum(len(unit.roles) for unit in self._keepers)
+            check_memory(more, [worker.hello.pid for worker in self._watch.workers.values()])
 
     def _decide(self, autoscaler: Autoscaler) -> None:
         now = monotonic()

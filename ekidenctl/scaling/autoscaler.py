@@ -32,11 +32,7 @@ class Autoscaler:
     def configure(self, config: Config, now: float) -> None:
         """An edit to `workers` is obeyed at once, and is where scaling goes on from."""
         before, self._config = self._config, config
-        if (config.prefill, config.decode, config.autoscale) != (
-            before.prefill,
-            before.decode,
-            before.autoscale,
-        ):
+        if any(getattr(config, key) != getattr(before, key) for key in ("prefill", "decode", "autoscale")):
             self._settle(self._split if Split.of(config) == Split.of(before) else Split.of(config), now)
 
     def decide(self, workers: Sequence[Worker], now: float) -> Counts:

@@ -14,11 +14,11 @@ _MISSES_S = 30
 _LEVEL_S = 45
 _TREND_S = 240
 _LEARN_S = 60
-_FORGET_S = 900
+_FORGET_S = 600
 
 _TOLERATED = 0.1  # the share of requests that may miss their targets
 _BENEFIT_OF_DOUBT = 10  # requests that are taken to have met them, so that a few misses prove nothing
-_LEAST_FULL = 0.5  # pools that are emptier miss for a reason that more workers would not mend
+_LEAST_FULL = 0.7  # pools that are emptier miss for a reason that more workers would not mend
 _MOST_GROWTH = 2
 
 

@@ -14,6 +14,7 @@ from tests.support.processes import Deployment, free_port, wait_for
 from tests.support.ray_cluster import RAY_ENVIRONMENT, ray_cluster
 
 REPLY_TOKENS = 100
+WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @pytest.fixture
@@ -29,8 +30,7 @@ def traffic(cluster):
 
     def client(number):
         while True:
-            options = {"stream": True, "stream_options": {"include_usage": True}}
-            *_, last = cluster.complete([5 + number] * 40, REPLY_TOKENS, **options).parse()
+            *_, last = cluster.complete([5 + number] * 40, REPLY_TOKENS, **WITH_USAGE).parse()
             assert last.usage.completion_tokens == REPLY_TOKENS
             if stop.is_set():
                 return
@@ -48,7 +48,7 @@ def traffic(cluster):
 def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped(tmp_path, timed):
     with Deployment(tmp_path, **timed) as cluster:
         edit(cluster)
-        cluster.start("serve")
+        process = cluster.start("serve")
         cluster.wait_until_ready(workers=2)
         with traffic(cluster):
             edit(cluster, decode={"workers": 4096})
@@ -73,6 +73,13 @@ def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped
             assert pids(cluster) < before
             wait_until_gone(before - pids(cluster))
         cluster.wait_until_idle()
+
+        family = [member.pid for member in cluster.family(process)]
+        reply = cluster.complete([5], REPLY_TOKENS, **WITH_USAGE)
+        process.terminate()
+        assert list(reply.parse())[-1].usage.completion_tokens == REPLY_TOKENS
+        assert process.wait(PATIENCE_S) == 0
+        wait_until_gone(family)
         assert "Traceback" not in cluster.log()
 
 
