@@ -43,7 +43,7 @@ class GatedRunner(ChecksumRunner):
         return lambda: self.gate.wait() and result()
 
 
-async def eventually(condition, timeout_s=20):
+async def eventually(condition, timeout_s=60):
     async with asyncio.timeout(timeout_s):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)

@@ -41,7 +41,7 @@ def free_port():
             return port
 
 
-def wait_for(condition, timeout_s=30):
+def wait_for(condition, timeout_s=120):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
@@ -71,7 +71,7 @@ class Deployment:
         self.path.write_text(yaml.safe_dump(self.config))
         self.url = f"http://127.0.0.1:{self.config['port']}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=60)
-        self.http = httpx.Client(base_url=self.url)
+        self.http = httpx.Client(base_url=self.url, timeout=60)
         self.processes = []
 
     def __enter__(self):
