@@ -34,7 +34,8 @@ def test_pools_can_be_scaled_and_only_the_router_is_published(services):
 def test_its_commands_serve_from_several_workers_behind_one_name(services, tmp_path):
     config = yaml.safe_load((ROOT / "deploy/compose/ekiden.yaml").read_text())
     config |= {"model": str(write_checkpoint("llama", tmp_path / "model")), "served_name": "test"}
-    config |= {"prefill": FEW_SHAPES, "decode": FEW_SHAPES, "remote_prefill": "always"}
+    pool = FEW_SHAPES | {"max_sequences": 1}
+    config |= {"prefill": pool, "decode": pool, "remote_prefill": "always"}
     (tmp_path / "ekiden.yaml").write_text(yaml.safe_dump(config))
     names, containers, log = {"prefill": [], "decode": []}, {}, tmp_path / "log"
 

@@ -16,8 +16,8 @@ REQUEST = {"model": "test", "prompt": "a b c", "max_tokens": 40, "temperature": 
 
 
 def values(decode_workers, tag):
-    pools = {"prefill": FEW_SHAPES | {"workers": 0}, "decode": FEW_SHAPES | {"workers": decode_workers}}
-    config = {"model": "/weights/tiny", "served_name": "test", **pools}
+    decode = FEW_SHAPES | {"workers": decode_workers, "max_sequences": 1}
+    config = {"model": "/weights/tiny", "served_name": "test", "prefill": {"workers": 0}, "decode": decode}
     pods = {"image": {"tag": tag}, "routers": {"replicas": 1}, "workers": {"idleSeconds": 3600}}
     return {"example": "cpu", "config": config, **pods}
 
