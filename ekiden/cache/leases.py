@@ -84,6 +84,7 @@ class Leases:
         """The one way out, for acknowledgement, cancellation and expiry. Harmless to repeat."""
         lease = self._leases.pop(lease_id, None)
         if lease is not None:
+            self._cache.cede(lease.runs, lease.deadline_s - self._timeout_s)
             for pool, pages in lease.runs:
                 pool.unpin(pages)
 

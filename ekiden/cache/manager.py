@@ -13,6 +13,7 @@ from ekiden.core.runner import RunnerInfo
 
 # A page is no use without those before it, so each is worth a little less than the last.
 _WORTH_PER_PAGE = -1e-6
+_CEDED_S = 300  # a page that has a copy counts as if it had been unused for this long
 
 Run = tuple[PagePool, list[int]]
 
@@ -102,6 +103,13 @@ class CacheManager:
         self.device.unpin(table.pages)
         del table.pages[:]
         table.published = 0
+
+    def cede(self, runs: Sequence[Run], now: float) -> None:
+        """Pages that were lent can be pulled back, so until their next use here they are the first to go."""
+        worth = now - _CEDED_S
+        for pool, pages in runs:
+            pool.cheapen(pages, worth + _WORTH_PER_PAGE * np.arange(len(pages)))
+            worth += _WORTH_PER_PAGE * len(pages)
 
     def _is_promised(self, page_hash: bytes, to: PageTable) -> bool:
         return any(page_hash in table.promised and table.dawdles <= to.dawdles for table in self._promising)

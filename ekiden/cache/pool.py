@@ -99,6 +99,11 @@ class PagePool:
         index = np.array(pages, np.intp)
         self._worth[index] = np.maximum(self._worth[index], worth)
 
+    def cheapen(self, pages: Sequence[int], worth: ArrayLike) -> None:
+        """Lower the worth of pages to at most this."""
+        index = np.array(pages, np.intp)
+        self._worth[index] = np.minimum(self._worth[index], worth)
+
     def publish(self, pages: Sequence[int], names: Sequence[bytes], *, lasting: bool = True) -> list[int]:
         """Name pages that the caller holds, and return those to hold from now on.
 

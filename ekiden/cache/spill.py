@@ -17,14 +17,15 @@ class Backup(NamedTuple):
 class Spill:
     """Only pages that are about to be reused are copied, so the two tiers add up rather than overlap.
 
-    Some room is always cleared ahead, so that neither a step nor a small request waits for a copy.
+    Copies queue behind steps, so room is cleared ahead, and a request seldom waits for one. Cleared
+    pages stay in the cache until they are reused.
     """
 
     def __init__(self, device: PagePool, host: PagePool, window_pages: int) -> None:
         self._device = device
         self._host = host
         self._window_pages = window_pages
-        self._headroom_pages = min(device.size // 16, window_pages // 2)
+        self._headroom_pages = device.size // 8
         self._copying_pages = 0
         self._untaken: list[Backup] = []
 
@@ -42,7 +43,7 @@ class Spill:
 
     def take_backups(self) -> list[Backup]:
         if self._device.expendable < self._headroom_pages:
-            self.clear(2 * self._headroom_pages)
+            self.clear(self._headroom_pages + self._window_pages // 2)
         backups, self._untaken = self._untaken, []
         return backups
 
