@@ -61,7 +61,9 @@ class Study:
         for result in self.results.values():
             show(f"{result.form} ({result.capacity / self.rival.capacity:.2f}x)", result.report)
         load = self.rival.report.load
-        show("ours at the best baseline's load", self.lab.run(self.setting, self.ours.form, load))
+        for workers in sorted({self.ours.form.prefill_workers, self.rival.form.prefill_workers}):
+            form = replace(self.ours.form, prefill_workers=workers)
+            show(f"ours at the best baseline's load, {form}", self.lab.run(self.setting, form, load))
 
     def against_colocated(self) -> None:
         start = replace(self.rival.form, prefill_workers=0, local_tokens=2048)

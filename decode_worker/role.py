@@ -1,5 +1,7 @@
 """How a decode worker fills a step."""
 
+import math
+
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
 from ekiden.scheduler.deadlines import deadline_s, order_prompts, slack_s
@@ -27,7 +29,7 @@ class DecodeRole:
         draft.add_streams(streams)
         if len(streams) == len(runnable):
             return
-        tpot_s = min((sequence.tpot_s for sequence in streams), default=float("inf"))
+        tpot_s = min((sequence.tpot_s for sequence in streams), default=math.inf)
         for sequence in runnable:
             if sequence.batch and sequence.gap == 1:
                 context = draft.work.context + sequence.length
@@ -46,6 +48,10 @@ def _add_prompts(draft: Draft, prompts: list[Sequence], streams: list[Sequence],
     efficient = int(min(overhead_s / _OVERHEAD_SHARE, longest_s / 5) / costs.token_s)
     draft.add_prompts(prompts, limit_s, efficient)
 
-    if not draft.work.tokens and now > deadline_s(first):
+    if draft.work.tokens:
+        return
+    if now < first.due_s < now + 2 * longest_s < math.inf and draft.remaining_s(first) < longest_s:
+        draft.add_prompts([first], longest_s)  # the prompt would surely miss, and the streams only might
+    elif now > deadline_s(first):
         draft.add_prompts([first], max(longest_s, draft.smallest_chunk_s(first)))
         first.overdue_s = now + costs.step_s(draft.work) / _OVERDUE_SHARE

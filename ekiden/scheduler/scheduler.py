@@ -8,7 +8,7 @@ import numpy as np
 
 from ekiden.cache.leases import Leases
 from ekiden.cache.manager import CacheManager
-from ekiden.core.messages import Cancel, Command, Fetch, Load, Output, Park, Resume, SetRole, Start, Status
+from ekiden.core.messages import Cancel, Fetch, Load, Order, Output, Park, Resume, SetRole, Start, Status
 from ekiden.core.request import Request
 from ekiden.core.runner import RunnerInfo
 from ekiden.core.step import Span, StepPlan, StepResult
@@ -47,7 +47,7 @@ class Scheduler:
         self.role = next(iter(self._roles.values()))
         self._take_up(self.role)
 
-    def handle(self, command: Command, now: float) -> None:
+    def handle(self, command: Order, now: float) -> None:
         """A command for a request that has ended here is not an error: the two crossed on the wire."""
         if isinstance(command, Start):
             self._start(command, now)
@@ -163,8 +163,7 @@ class Scheduler:
         sequence.length = len(sequence.tokens)
         sequence.set_pace(resume.pace, now)
         # With no new token it may come to hold every one, where a step needs one left.
-        stranded = not (resume.tokens or resume.source) or sequence.computed == sequence.length
-        if stranded or sequence.slot < 0:
+        if sequence.computed == sequence.length or sequence.slot < 0:
             self._roster.requeue(sequence, now)
         self._roster.make_room(sequence, sequence.length, now)
         self.pulls.add_source(sequence, resume.source, now)

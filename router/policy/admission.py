@@ -12,10 +12,13 @@ from router.policy.flight import TTFT_AIM, Flight
 from router.policy.pressure import Pressure
 from router.policy.route import Policy, Route
 from router.policy.shares import Shares
+from router.policy.waiting import Wait, WaitingRoom
 
 Verdict: TypeAlias = tuple[Flight, Route | JobError]
 
-_PARDON_FACTOR = 4  # times its TTFT target, for a request that is let off it
+_PATIENCE = 15  # how long a late request may wait: times its TTFT target, or its own work if that is more
+_LATE_TURN = 4  # times its TTFT target: until then, a late request lets others pass
+_LONG_SHARE = 0.4  # of a prefill worker's time, what long prompts can count on
 _SHORT_SHARE = 0.07  # of replies, that count as short
 _RETRY_REPLIES = 2
 _LONGEST_RETRY_S = 60  # the OpenAI and Anthropic clients ignore a longer one
@@ -32,7 +35,7 @@ class Admission:
         self._policy = policy
         self._max_queue = max_queue
         self._shares = Shares(weights)
-        self._waiting: dict[Flight, float] = {}  # and the last moment at which each can start
+        self._waiting = WaitingRoom(self._shares)
         self._unanswered: set[Flight] = set()  # here or on a worker
         # Those, counted by tenant. Batch requests are counted apart, and so crowd out nobody.
         self._counts: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
@@ -54,32 +57,21 @@ class Admission:
             if self._is_busy() and not self._pressure.take_turn():
                 yield flight, self._refusal(0)
                 return
-            flight.pardoned = True
+            flight.late = True
         counts[job.tenant] += 1
         self._unanswered.add(flight)
         self._relax_impossible_tpot(flight)
         flight.short_reply = round(self._short_reply)
-        rank = self._rank(flight, now)
-        # One with a tighter TPOT waits for another kind of room, and is no reason to hold this one up.
-        ahead = sum(
-            self._rank(other, now) <= rank and other.tpot_s >= flight.tpot_s for other in self._waiting
-        )
-        yield from self._judge(flight, ahead, now)
+        yield from self._judge(flight, now, is_new=True)
 
     def review(self, now: float) -> Iterator[Verdict]:
         """Call when room may have been freed, and often enough to see waits run out."""
-        no_room_s = 0.0  # the loosest TPOT for which there proved to be none
-        while hopeful := [flight for flight in self._waiting if flight.tpot_s > no_room_s]:
-            first = min(hopeful, key=lambda flight: self._rank(flight, now))
-            yield from self._judge(first, 0, now)
-            if first in self._waiting:
-                no_room_s = first.tpot_s
-        for flight in [flight for flight, latest_s in self._waiting.items() if latest_s <= now]:
-            yield from self._judge(flight, 0, now)
+        for flight in self._waiting.call(now):
+            yield from self._judge(flight, now, is_new=False)
 
     def answered(self, flight: Flight) -> None:
         """It has its first token, or is gone."""
-        self._waiting.pop(flight, None)
+        self._waiting.leave(flight)
         if flight in self._unanswered:
             self._unanswered.remove(flight)
             self._counts[flight.job.targets.batch] -= Counter([flight.job.tenant])
@@ -91,30 +83,46 @@ class Admission:
             self._short_reply *= math.exp(0.1 * (_SHORT_SHARE - (flight.generated < self._short_reply)))
         self._policy.note_finished(flight, now)
 
-    def _judge(self, flight: Flight, ahead: int, now: float) -> Iterator[Verdict]:
-        route, targets = self._policy.route(flight, now), flight.job.targets
-        self._waiting.pop(flight, None)
+    def _judge(self, flight: Flight, now: float, *, is_new: bool) -> Iterator[Verdict]:
+        """One that is not new has been called from the waiting room, so none is ahead of it."""
+        route, job = self._policy.route(flight, now), flight.job
+        self._waiting.leave(flight)
         if route is None:
             yield flight, JobError("unavailable", "No worker is ready.")
             return
-        has_room = route.fits and not ahead
-        wait_s = 0.0 if has_room else self._turnover_s(flight) * (ahead + 0.5)
-        spare_s = flight.arrived_s + self._allowed_s(flight, route, now) - now - route.ttft_s
-        if spare_s <= wait_s and not flight.pardoned and self._pressure.take_pardon(flight, now):
-            flight.pardoned = True
-            spare_s = flight.arrived_s + self._allowed_s(flight, route, now) - now - route.ttft_s
-
-        if (has_room and spare_s >= 0) or not self._is_busy():
-            if not targets.batch:
-                self._pressure.note_started(flight)
-                self._shares.charge(flight.job.tenant, route.work_s, now)
-            yield flight, route
-        elif spare_s > wait_s:
-            self._waiting[flight] = now + spare_s
+        # A long prompt would be late on an idle cluster too, so load is not what makes it miss.
+        is_long = job.age_s + route.idle_ttft_s > job.targets.ttft_s * TTFT_AIM**2
+        if is_long:
+            ahead_s = self._waiting.long_work_ahead_s(flight, now) if is_new else 0
+            flight.late, wait_s = True, self._long_wait_s(flight, route, ahead_s)
         else:
-            self._shares.note_refused(flight.job.tenant, now)
-            self._pressure.note_refused(flight, now)
+            ahead = self._waiting.count_ahead(flight, now) if is_new else 0
+            wait_s = 0.0 if route.fits and not ahead else self._turnover_s(flight) * (ahead + 0.5)
+        if not flight.late and self._spare_s(flight, route, now) <= wait_s:
+            flight.late = self._pressure.take_pardon()
+        spare_s = self._spare_s(flight, route, now)
+
+        if (route.fits and not wait_s and spare_s >= 0) or not self._is_busy():
+            if not job.targets.batch:
+                self._pressure.note_started(flight)
+                self._shares.charge(job.tenant, route.work_s, now)
+            yield flight, route
+        elif spare_s <= wait_s:
+            self._shares.note_refused(job.tenant, now)
+            if not is_long:
+                self._pressure.note_refused(flight, now)
             yield flight, self._refusal(wait_s - spare_s)
+        elif is_long:
+            self._waiting.enter(flight, Wait(flight.arrived_s, now + spare_s, route.idle_ttft_s))
+        else:
+            turn_s = min(now + spare_s, flight.arrived_s + _LATE_TURN * job.targets.ttft_s)
+            self._waiting.enter(flight, Wait(turn_s, now + spare_s))
+
+    def _long_wait_s(self, flight: Flight, route: Route, ahead_s: float) -> float:
+        """Long prompts start in turn as a worker runs out of others, so that they hold no seat meanwhile."""
+        backlog_s = max(0, route.prefill.worker.load.prefill_s - flight.job.targets.ttft_s)
+        workers = len(self._fleet.ready("prefill") or self._fleet.ready())
+        return (backlog_s + ahead_s / workers) / _LONG_SHARE
 
     def _refusal(self, shortfall_s: float) -> JobError:
         # A retry that comes before the streams now running have ended is likely to be refused again.
@@ -122,22 +130,16 @@ class Admission:
         message = "The cluster is too busy to meet this request's latency targets."
         return JobError("overloaded", message, math.ceil(retry_after_s))
 
-    def _allowed_s(self, flight: Flight, route: Route, now: float) -> float:
-        """The longest TTFT at which the request is still served."""
+    def _spare_s(self, flight: Flight, route: Route, now: float) -> float:
+        """How much longer the request may wait, and still be served."""
         if flight.job.follows:
             return math.inf
-        allowed_s = flight.job.targets.ttft_s * TTFT_AIM
-        idle_s = flight.job.age_s + route.idle_ttft_s
-        if idle_s > allowed_s * TTFT_AIM:
-            allowed_s += idle_s  # it would be late on an idle cluster too
-            flight.pardoned |= self._pressure.is_calm(flight, now)
-        elif self._shares.must_yield(flight.job.tenant, now):
+        allowed_s, idle_s = flight.job.targets.ttft_s * TTFT_AIM, flight.job.age_s + route.idle_ttft_s
+        if flight.late:
+            allowed_s = _PATIENCE * max(allowed_s, idle_s)
+        if self._shares.must_yield(flight.job.tenant, now):
             allowed_s = (allowed_s + idle_s) / 2
-        return allowed_s * (_PARDON_FACTOR if flight.pardoned else 1)
-
-    def _rank(self, flight: Flight, now: float) -> tuple[bool, float, float]:
-        job = flight.job
-        return job.targets.batch, self._shares.usage(job.tenant, now), self._waiting.get(flight, math.inf)
+        return flight.arrived_s + allowed_s - now - route.ttft_s
 
     def _is_busy(self) -> bool:
         return any(worker.sequences for worker in self._fleet.ready())

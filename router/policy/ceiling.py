@@ -5,8 +5,8 @@ from collections import deque
 
 from router.policy.flight import Flight
 
-_TOLERATED_MISSES = 0.025
-_RANGE = (0.85, 1.05)
+_TOLERATED_MISSES = 0.04
+_RANGE = (0.85, 1.2)
 _REMEMBERED = 400
 _UPDATE_EVERY = 20
 
@@ -20,7 +20,7 @@ class Ceiling:
     """
 
     def __init__(self) -> None:
-        self.share = 0.95
+        self.share = max(_RANGE[0], 0.95)
         self._would_do: deque[float] = deque(maxlen=_REMEMBERED)
         self._finished = 0
 

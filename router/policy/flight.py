@@ -45,8 +45,7 @@ class Flight:
         self.held: Leg | None = None
         self.short_reply = Pace().short_reply
         self.ceiling = 1.0  # the one that it was placed under
-        self.pardoned = False  # allowed to miss its TTFT target
-        self.losses = 0
+        self.late = False  # allowed to miss its TTFT target
         self.cached_tokens = 0
         self.prefill_worker = ""
         self._seed = hash_seed(identity, job.tenant)

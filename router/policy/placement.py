@@ -1,6 +1,7 @@
 """The placement policy: of the routes that meet a request's targets, the one that delays everyone least."""
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 from router.generation import Targets
@@ -14,12 +15,14 @@ from router.policy.worker import Worker
 # Costs are seconds by which replies are delayed, summed over all the requests that a choice touches.
 _REPLY_TOKENS = 256  # a reply's length is not known, so each is taken to have this many to come
 _TTFT_WEIGHT = 0.3  # a wait for the first token has more slack behind it than a pause in a stream
-_LINK_WEIGHT = 3  # a pull delays hand-offs on its links, and its copy pushes other pages out of the cache
+_LINK_WEIGHT = 4  # a pull delays hand-offs on its links, and its copy pushes other pages out of the cache
 _BACKLOG_WEIGHT = 20  # for a prefill worker's time, when its queue is as long as the TTFT target
-_HAND_OFF_WEIGHT = 1.4  # its pause falls on a stream with no slack yet, so it is weighed by a short reply
+_HAND_OFF_WEIGHT = 3  # its pause falls on a stream with no slack yet, so it is weighed by a short reply
 _OVERLOAD = 1.05  # of the TPOT target: a step this long moves a stream, even while all have slack
 _SLACK_SHARE = 0.2  # of the slack that streams gain, what one waiting prompt can count on
+_SLOWEST = 10  # times its own work: by then a worker has served a prompt, slack or no slack
 _BATCH_SHARE = 0.5  # of a worker's slots and pages, beyond which it gets no batch request
+_SQUEEZE = 0.04  # of the TPOT target: how far one worker may pass the ceiling, if the mean does not
 
 
 class _Seat(NamedTuple):
@@ -28,6 +31,7 @@ class _Seat(NamedTuple):
     worker: Worker
     step_s: float
     tpot_s: float  # the tightest target there, with this stream's
+    has_room: bool  # in its slots and pages
     fits: bool
     cost_s: float
 
@@ -52,14 +56,20 @@ class SloPolicy:
         flight.ceiling = self._ceiling.share
         market = PrefixMarket(self._fleet, flight, now)
         seats = [self._seat(worker, flight) for worker in decoders]
-        seats = [seat for seat in seats if seat.fits] or seats
+        seats = [seat for seat in seats if seat.fits] or self._squeeze_in(seats)
         options = [] if prefillers and self._always_remote else [_local(s, flight, market) for s in seats]
         if prefillers:
-            prefill = min((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
-            options += [_remote(prefill, seat, flight, market) for seat in seats]
+            prefills = sorted((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
+            # Only within a group is a link faster, so a seat need try no more than two prefill workers.
+            nearby = {option.route.prefill.worker.hello.group: option for option in reversed(prefills)}
+            for seat in seats:
+                if near := nearby.get(seat.worker.hello.group):
+                    options.append(_remote(near, seat, flight, market))
+                if near is not prefills[0]:
+                    options.append(_remote(prefills[0], seat, flight, market))
 
         time_left_s = flight.arrived_s + TTFT_AIM * flight.job.targets.ttft_s - now
-        route = min([o for o in options if o.route.ttft_s <= time_left_s] or options, key=_cost).route
+        route = min(options, key=lambda o: (o.route.ttft_s > time_left_s, o.cost_s)).route
         return route._replace(idle_ttft_s=min(option.route.idle_ttft_s for option in options))
 
     def new_home(self, flight: Flight, now: float) -> Route | None:
@@ -80,6 +90,15 @@ class SloPolicy:
     def note_finished(self, flight: Flight, now: float) -> None:
         self._ceiling.note_finished(flight, now)
 
+    def _squeeze_in(self, seats: list[_Seat]) -> list[_Seat]:
+        """When no seat fits. Each worker is a part of a stream short of the ceiling, and the parts add up."""
+        best, ceiling = min(seats, key=lambda s: (not s.has_room, s.step_s / s.tpot_s)), self._ceiling.share
+        others = [seat.worker for seat in seats if seat is not best]
+        shares = [w.costs.decode_s(w.load.streams, w.load.context) / w.load.tpot_s for w in others]
+        own = best.step_s / best.tpot_s
+        fits = best.has_room and own <= ceiling + _SQUEEZE and fmean([own, *shares]) <= ceiling
+        return [best._replace(fits=True)] if fits else seats
+
     def _seat(self, worker: Worker, flight: Flight) -> _Seat:
         load, length = worker.load, len(flight.tokens)
         before_s = worker.costs.decode_s(load.streams, load.context)
@@ -92,12 +111,12 @@ class SloPolicy:
         fullness = max((sequences + 1) / worker.limits.max_sequences, pages / worker.hello.info.pages)
         if flight.job.targets.batch:
             fits = fullness <= _BATCH_SHARE or not worker.sequences
-            return _Seat(worker, step_s, tpot_s, fits, fullness * _REPLY_TOKENS * step_s)
+            return _Seat(worker, step_s, tpot_s, False, fits, fullness * _REPLY_TOKENS * step_s)
         # With no target to meet and no tenant to be fair to, a request may as well wait on the worker.
         has_room = fullness <= 1 or (flight.job.targets == Targets() and not flight.job.tenant)
         fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and has_room)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
-        return _Seat(worker, step_s, tpot_s, fits, cost_s)
+        return _Seat(worker, step_s, tpot_s, has_room, fits, cost_s)
 
 
 def _cost(option: _Option) -> float:
@@ -120,7 +139,8 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
     queue_s = load.urgent_s + work_s
     if load.streams and queue_s > load.slack_s:
         slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)
-        queue_s = load.slack_s + (queue_s - load.slack_s) / slack_per_s
+        forced_s = flight.job.targets.ttft_s + _SLOWEST * queue_s
+        queue_s = min(load.slack_s + (queue_s - load.slack_s) / slack_per_s, forced_s)
     if seat.tpot_s == math.inf:  # steps are then as long as on a prefill worker
         queue_s += 2 * worker.running_step_s
     ttft_s = supply.time_s + queue_s + 2 * seat.step_s * bool(load.streams)
@@ -135,12 +155,15 @@ def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
     supply, work_s = _pull_or_recompute(worker, flight, market)
     load = worker.load
     own_s = work_s + worker.costs.chunk_overhead_s(0)
-    # A prompt that is late anyway queues behind the others that are.
-    ahead_s = load.prefill_s if work_s > flight.job.targets.ttft_s else load.urgent_s
+    # A prompt that is late anyway queues behind the others that are, and takes only spare time.
+    target_s = flight.job.targets.ttft_s
+    ahead_s, fullness = (
+        (load.prefill_s, 0.0) if work_s > target_s else (load.urgent_s, load.prefill_s / target_s)
+    )
     ttft_s = max(supply.time_s, ahead_s) + worker.running_step_s + own_s
     # Of two that overlap, the shorter is what either waits for the other.
     cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
-    cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, load.prefill_s / flight.job.targets.ttft_s))
+    cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, fullness))
     return _Option(cost_s, Route(supply, None, True, ttft_s, supply.link_s + own_s, work_s))
 
 

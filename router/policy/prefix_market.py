@@ -5,6 +5,8 @@ from router.policy.flight import Flight
 from router.policy.route import Supply
 from router.policy.worker import Worker
 
+_SHARING = 2  # pulls share a busy link rather than queue for it, so later ones lengthen the wait too
+
 
 class PrefixMarket:
     def __init__(self, fleet: Fleet, flight: Flight, now: float) -> None:
@@ -14,7 +16,8 @@ class PrefixMarket:
         self.matches = {w: w.index.match(hashes) for w in fleet.workers.values() if w.state != "incompatible"}
         most = max((match.expected for match in self.matches.values()), default=0)
         lenders = sorted(
-            (w for w, match in self.matches.items() if match.expected == most), key=self._ready_s
+            (w for w, match in self.matches.items() if match.expected == most),
+            key=lambda worker: (worker.state == "draining", self._ready_s(worker)),
         )
         self._best_lender = lenders[0] if lenders else None
         self._group_lenders = {worker.hello.group: worker for worker in reversed(lenders)}
@@ -34,7 +37,7 @@ class PrefixMarket:
             return own
         link_s = worker.link_from(lender).pull_s(tokens - own.tokens)
         wait_s = max(self._ready_s(lender), worker.receiving_until_s - self.now, 0)
-        return Supply(worker, tokens, own.time_s + wait_s + link_s, lender, link_s)
+        return Supply(worker, tokens, own.time_s + _SHARING * wait_s + link_s, lender, link_s)
 
     def _ready_s(self, lender: Worker) -> float:
         match = self.matches[lender]

@@ -5,12 +5,13 @@ from collections import OrderedDict
 
 from router.policy.flight import Flight
 
-# Each start earns these parts of a pardon, and of a turn for a retry.
-_PARDON_SHARE = 0.02
-_TURN_SHARE = 0.06
-_MOST_SAVED = 20
-_TIGHT_TTFTS = 2  # for how long after a refusal retries must wait their turn
-_CALM_TTFTS = 15  # and how long until there are pardons again
+# Each start earns these parts of a pardon, and of a turn for a retry. Each refusal costs a whole pardon,
+# so a lasting overload grants none.
+_PARDON_SHARE = 0.06
+_TURN_SHARE = 0.04
+_MOST_SAVED = 40
+_MOST_OWED = 20
+_TIGHT_TTFTS = 6  # for how long after a refusal retries must wait their turn
 _REMEMBERED_REFUSALS = 100_000
 
 
@@ -30,16 +31,14 @@ class Pressure:
     def note_refused(self, flight: Flight, now: float) -> None:
         if flight.fingerprint not in self._refused:
             self._refused_s = now
+            self._pardons = max(-_MOST_OWED, self._pardons - 1)
             self._refused[flight.fingerprint] = None
             if len(self._refused) > _REMEMBERED_REFUSALS:
                 self._refused.popitem(last=False)
 
-    def is_calm(self, flight: Flight, now: float) -> bool:
-        return now - self._refused_s > _CALM_TTFTS * flight.job.targets.ttft_s
-
-    def take_pardon(self, flight: Flight, now: float) -> bool:
+    def take_pardon(self) -> bool:
         """In a passing burst, a late answer is better than a refusal."""
-        granted = self._pardons >= 1 and self.is_calm(flight, now)
+        granted = self._pardons >= 1
         self._pardons -= granted
         return granted
 

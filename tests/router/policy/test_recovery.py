@@ -131,7 +131,7 @@ def test_a_new_worker_gets_its_share_of_a_burst_and_no_more(tmp_path):
 
 
 def test_a_journey_has_each_stage_and_each_tier(toy):
-    cluster, prompt = toy(pages=16, host_pages=32), prompt_of(40)
+    cluster, prompt = toy(pages=16, host_pages=64), prompt_of(40)
     reply, _ = cluster.complete(prompt, 13)
     cluster.complete(prompt + reply + [7], 2)
     for first in (1, 2):

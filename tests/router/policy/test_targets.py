@@ -220,3 +220,56 @@ def test_tenants_share_fairly_with_no_targets(cluster):
     call = one.ask(500, 300, tenant="modest")
     one.wait(10)
     assert call.ttft_s < 4
+
+
+def test_long_prompts_wait_their_turn_and_make_nobody_else_late(cluster):
+    one = cluster(decode=2)
+    longs = [one.ask(100_000, 300) for _ in range(5)]  # 3.3 s each
+    others = one.ask_steadily(40, 1.5, 10_000, 300)
+    one.wait(20)
+    assert len(served(longs)) == 5
+    assert max(call.ttft_s for call in longs) < 30
+    assert share_attained(others) == 1
+
+
+def test_more_long_prompts_than_can_be_served_are_refused_at_once(cluster):
+    one = cluster()
+    longs = [one.ask(100_000, 2) for _ in range(30)]
+    one.wait(120)
+    refused = [call for call in longs if call.error]
+    assert 5 <= len(served(longs)) == 30 - len(refused) < 15
+    assert all(call.last_s == call.sent_s for call in refused)
+
+
+def test_a_hand_off_stays_within_its_ici_group(cluster):
+    one = cluster(prefill=2, decode=2, kv_transfer="ici")
+    calls = one.ask_steadily(20, 3, 8000, 300)
+    one.wait(10)
+    pairs = {(call.progress.prefill_worker, call.progress.decode_worker) for call in calls}
+    assert pairs == {("prefill-0", "decode-0"), ("prefill-1", "decode-1")}
+
+
+def test_a_history_that_has_moved_on_is_evicted_before_an_older_one_that_has_not(cluster):
+    small = {"workers": 2, "kv_cache_gib": 8, "host_cache_gib": 0}  # about 110,000 tokens each
+    one = cluster(prefill=0, decode=small, slo={})
+
+    def ask_of(name, length, conversation):
+        for worker in one.fleet.workers.values():
+            worker.state = "ready" if worker.id == name else "draining"
+        call = one.ask(length, 2, conversation=conversation)
+        one.wait(5)
+        return call.progress.cached_tokens
+
+    ask_of("decode-0", 40_000, 5)
+    ask_of("decode-0", 40_000, 6)
+    assert ask_of("decode-1", 40_100, 6) == 39_936
+    ask_of("decode-0", 60_000, 7)
+    assert ask_of("decode-0", 40_100, 5) == 39_936
+
+
+def test_a_long_prompt_is_served_by_a_colocated_worker_that_is_never_idle(cluster):
+    one = cluster(prefill=0)
+    one.ask_steadily(10, 2.5, 300, 400)
+    long = one.ask(100_000, 2)
+    one.ask_steadily(60, 2.5, 300, 400)
+    assert served([long])
