@@ -30,7 +30,7 @@ def profile_of(config: Config) -> Profile:
 
 def estimate_costs(config: Config, role: RoleName) -> Costs:
     """Where a real worker's cost model starts. `config.hardware` must be resolved."""
-    return _costs(config, _install(config.model_copy(update={"max_context": None}), role)[0])
+    return _costs(config, _install(config, role)[0])
 
 
 def paper_worker(config: Config, role: RoleName) -> PaperWorker:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ekiden.core.errors import EkidenError
-from ekiden.models.spec import head_dim_of
+from ekiden.models.spec import head_dim_of, max_positions_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ def _shape(config: dict[str, Any]) -> ModelShape:
         layers=layers,
         hidden=hidden,
         vocab_size=config["vocab_size"],
-        max_positions=config["max_position_embeddings"],
+        max_positions=max_positions_of(config),
         attention_layers=attention_layers,
         heads=heads,
         kv_heads=kv_heads,

@@ -52,7 +52,6 @@ class ModelSpec:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
-    max_positions: int
     stop_tokens: frozenset[int]
 
 
@@ -98,11 +97,7 @@ def _spec(config: _Json, stop_tokens: frozenset[int]) -> ModelSpec:
     kv_heads = _size(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly")
-    positions = _size(config, "max_position_embeddings")
-    rope = _rope(config, positions)
-    if rope.kind == "yarn":
-        # Qwen's instructions for long contexts add YaRN and leave max_position_embeddings as it was.
-        positions = max(positions, int(rope.original_positions * rope.factor))
+    rope = _rope(config)
     attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
     return ModelSpec(
         family=family,
@@ -120,7 +115,6 @@ def _spec(config: _Json, stop_tokens: frozenset[int]) -> ModelSpec:
         mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
         qk_norm=family == "qwen3",
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        max_positions=positions,
         stop_tokens=stop_tokens,
     )
 
@@ -161,13 +155,27 @@ def _refuse_unsupported_options(config: _Json, family: Family) -> None:
             raise _unsupported("sliding-window attention (use_sliding_window)", "full attention")
 
 
-def _rope(config: _Json, positions: int) -> Rope:
+def max_positions_of(config: _Json) -> int:
+    """Qwen's instructions for long contexts add YaRN and leave max_position_embeddings as it was."""
+    kind, given, original = _rope_keys(config)
+    stretched = int(original * float(given.get("factor", 1))) if kind == "yarn" else 0
+    return max(_size(config, "max_position_embeddings"), stretched)
+
+
+def _rope_keys(config: _Json) -> tuple[str, _Json, int]:
+    """The kind of scaling, its keys, and the context that the model was first trained on."""
     given = _without_nulls(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    positions = _size(config, "max_position_embeddings")
+    original = _size(given | config, "original_max_position_embeddings", positions)
+    return given.get("rope_type", given.get("type", "default")), given, original
+
+
+def _rope(config: _Json) -> Rope:
+    kind, given, original = _rope_keys(config)
     if (config | given).get("partial_rotary_factor", 1) != 1:
         raise _unsupported("partial_rotary_factor", "RoPE over whole heads")
     theta = float((config | given).get("rope_theta", 10_000))
-    original = _size(given | config, "original_max_position_embeddings", positions)
-    match given.get("rope_type", given.get("type", "default")):
+    match kind:
         case "default":
             return Rope(theta)
         case "linear":
@@ -176,7 +184,7 @@ def _rope(config: _Json, positions: int) -> Rope:
             low, high = float(given["low_freq_factor"]), float(given["high_freq_factor"])
             return Rope(theta, "llama3", float(given["factor"]), original, low, high)
         case "yarn":
-            factor = float(given.get("factor", positions / original))
+            factor = float(given.get("factor", max_positions_of(config) / original))
             return Rope(
                 theta,
                 "yarn",

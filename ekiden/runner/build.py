@@ -36,8 +36,7 @@ def build_runner(
     """`shapes` names the step sizes to compile, once the limits are known."""
     split = Split(read_spec(fetch(settings.model, weights=False)), len(devices))  # refused before a download
     folder = fetch(settings.model, weights=True)
-    shape = replace(read_shape(folder), max_positions=split.spec.max_positions)
-    layout, limits = engine_sizes(settings, shape, devices[0].platform)
+    layout, limits = engine_sizes(settings, read_shape(folder), devices[0].platform)
     checkpoint = Checkpoint(folder)
     identity = ModelIdentity(check_and_digest(checkpoint, split, layout.dtype), split.spec.vocab_size, layout)
     mesh = Mesh(np.array(devices), (MESH_AXIS,))

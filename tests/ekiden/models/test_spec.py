@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ekiden.core.errors import EkidenError
+from ekiden.cost.shape import read_shape
 from ekiden.models.spec import ModelSpec, Rope, read_spec
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 
@@ -35,7 +36,6 @@ def test_each_family_is_read(tmp_path):
         mlp_bias=False,
         qk_norm=False,
         tied_embeddings=False,
-        max_positions=512,
         stop_tokens=frozenset({0, 2}),  # 0 is only in generation_config.json
     )
     yarn = Rope(1_000, "yarn", 4, 128, attention_factor=1 + 0.1 * math.log(4))
@@ -61,9 +61,10 @@ def test_both_spellings_of_rope_agree(spec_of, scaling):
     assert (old.theta, old.factor) == (5e5, scaling.get("factor", 1))
 
 
-def test_yarn_lengthens_the_context(spec_of):
+def test_yarn_lengthens_the_context(spec_of, tmp_path):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    assert spec_of("qwen2", rope_scaling=scaling).max_positions == 2048
+    assert spec_of("qwen2", rope_scaling=scaling).rope.factor == 4
+    assert read_shape(tmp_path).max_positions == 2048
 
 
 @pytest.mark.parametrize(

@@ -35,16 +35,15 @@ QWEN3_8B = ModelSpec(
     mlp_bias=False,
     qk_norm=True,
     tied_embeddings=False,
-    max_positions=40_960,
     stop_tokens=frozenset(),
 )
 LARGEST = StepShape(tokens=2048, sequences=256)
 
 
 @contextmanager
-def programs_on(chip, devices, kernels="auto", spec=QWEN3_8B, dtype="bfloat16"):
+def programs_on(chip, devices, kernels="auto", spec=QWEN3_8B, dtype="bfloat16", context=40_960):
     layout = CacheLayout(spec.layers, spec.kv_heads, spec.head_dim, page_size=256, dtype=dtype)
-    limits = Limits(spec.max_positions, LARGEST.sequences, LARGEST.tokens)
+    limits = Limits(context, LARGEST.sequences, LARGEST.tokens)
     mesh = tpu_mesh(chip, devices)
     with jax.sharding.use_abstract_mesh(mesh):
         yield Programs(Split(spec, devices), layout, limits, 1024, mesh, kernels)
@@ -73,15 +72,15 @@ def test_the_step_lowers_with_its_pools_donated(chip, devices, kernels, calls):
 
 
 @pytest.mark.parametrize(
-    ("changes", "dtype", "shape"),
+    ("changes", "options", "shape"),
     [
-        ({"max_positions": 262_144}, "bfloat16", LARGEST),
-        ({"heads": 9, "kv_heads": 3, "head_dim": 64}, "float32", StepShape(1, 1)),
+        ({}, {"context": 262_144}, LARGEST),
+        ({"heads": 9, "kv_heads": 3, "head_dim": 64}, {"dtype": "float32"}, StepShape(1, 1)),
     ],
     ids=["several calls a layer", "one token with narrow heads in float32"],
 )
-def test_other_sizes_lower(changes, dtype, shape):
-    with programs_on("v7", 1, spec=replace(QWEN3_8B, layers=2, **changes), dtype=dtype) as programs:
+def test_other_sizes_lower(changes, options, shape):
+    with programs_on("v7", 1, spec=replace(QWEN3_8B, layers=2, **changes), **options) as programs:
         assert kernels_in(programs.forward(shape)) == {"RPAd", "RPAm"}
 
 
