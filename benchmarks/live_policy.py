@@ -27,6 +27,13 @@ from ekiden.config.load import load_config
 EKIDEN = Path(sysconfig.get_path("scripts"), "ekiden")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = 4
+# The prefix trees must hold every history: by default they keep less than the workers' caches do.
+CACHE_AWARE = ["--policy", "cache_aware", "--max-tree-size", str(1 << 30)]
+PEERS = {
+    "sglang-router": ["sglang-router", "launch", *CACHE_AWARE],
+    "vllm-router": ["vllm-router", *CACHE_AWARE],
+    "vllm-router-sticky": ["vllm-router", "--policy", "sticky_least_loaded"],  # by the session header
+}
 
 app = typer.Typer()
 
@@ -44,7 +51,7 @@ def config_file(keys: Mapping[str, object]) -> Iterator[str]:
 
 
 @contextmanager
-def behind_peer(program: Path, keys: Mapping[str, Any]) -> Iterator[int]:
+def behind_peer(peer: list[str], keys: Mapping[str, Any]) -> Iterator[int]:
     """Each worker has a router of ours in front, with no targets, which only gives it an HTTP API."""
     with ExitStack() as stack:
         urls = []
@@ -78,8 +85,7 @@ def behind_peer(program: Path, keys: Mapping[str, Any]) -> Iterator[int]:
             "--prometheus-port",
             str(free_port()),
         ]
-        verb = ["launch"] if program.name == "sglang-router" else []
-        command = [str(program), *verb, *listen, "--policy", "cache_aware", "--worker-urls", *urls]
+        command = [*peer, *listen, "--worker-urls", *urls]
         stack.enter_context(running(command, port, "/readiness"))
         yield port
 
@@ -91,7 +97,7 @@ def routers(
     load: int = 150,
     tpot_ms: float = 10,
     duration: float = 90,
-    only: str = "ekiden,sglang-router,vllm-router",
+    only: str = ",".join(["ekiden", *PEERS]),
     config: Path = Path("examples/qwen3.5-397b-v7.yaml"),
     model: str | None = None,
 ) -> None:
@@ -118,7 +124,8 @@ def routers(
             if name == "ekiden":
                 port = stack.enter_context(running_ekiden(keys)).port
             else:
-                port = stack.enter_context(behind_peer(peers / name, keys))
+                program, *arguments = PEERS[name]
+                port = stack.enter_context(behind_peer([str(peers / program), *arguments], keys))
             report = ekiden_json("bench", "--url", f"http://{HOST}:{port}", *options)
         measures = (
             "tokens_per_s_within_targets",
