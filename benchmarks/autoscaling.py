@@ -23,8 +23,8 @@ from ekidenctl.sim.run import Run, Scenario
 
 # Shares of the peak, at evenly spaced times.
 SHAPES = {
-    "hill": (0.25, 0.25, 0.625, 1, 0.625, 0.25, 0.25),
     "day": (0.25, 0.25, 0.25, 0.6, 1, 1, 0.7, 0.5, 0.25, 0.25, 0.25),
+    "evening": (0.25, 0.25, 0.25, 0.4, 0.55, 0.8, 1, 1, 0.55, 0.25, 0.25, 0.25),
     "sine": tuple(0.625 - 0.375 * math.cos(math.tau * step / 24) for step in range(25)),
     "step": (0.25,) * 40 + (1,) * 40 + (0.25,) * 40,
 }
@@ -36,7 +36,8 @@ def with_fleet(scenario: Scenario, split: Split) -> Scenario:
         role: scenario.config.pool(role).engine() | {"workers": workers}
         for role, workers in zip(ROLES, split, strict=True)
     }
-    return replace(scenario, config=Config(**scenario.config.model_dump(exclude_unset=True) | pools))
+    keys = scenario.config.model_dump(exclude_unset=True)
+    return replace(scenario, config=Config.model_validate(keys | pools))
 
 
 def swing(scenario: Scenario, peak: float) -> tuple[Report, list[bool]]:
@@ -80,9 +81,9 @@ def main() -> None:
     parser.add_argument("--half", choices=("even", "odd"))
     parser.add_argument("--peak", type=float, required=True, help="as `--load`")
     parser.add_argument("--tpot-ms", type=float)
-    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: day")
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: evening")
     parser.add_argument("--duration", type=float, default=7200)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--fleet", type=int, nargs=2, metavar=("P", "D"), help="where the search starts")
     options = parser.parse_args()
 
@@ -94,7 +95,7 @@ def main() -> None:
     print(
         f"Simulated: {workload.name}, peak {options.peak:g}; a start takes {config.autoscale.start_up_s:g} s"
     )
-    shapes = {name: SHAPES[name] for name in options.shape or ["day"]}
+    shapes = {name: SHAPES[name] for name in options.shape or ["evening"]}
     swung = replace(steady, window=Window(60, options.duration, 60))
     with ProcessPoolExecutor(len(shapes)) as processes:
         runs = [processes.submit(swing, replace(swung, swing=one), options.peak) for one in shapes.values()]

@@ -19,6 +19,7 @@ _FORGET_S = 600
 _TOLERATED = 0.1  # the share of requests that may miss their targets
 _BENEFIT_OF_DOUBT = 10  # requests that are taken to have met them, so that a few misses prove nothing
 _LEAST_FULL = 0.7  # pools that are emptier miss for a reason that more workers would not mend
+_STEADY = 1.05
 _MOST_GROWTH = 2
 
 
@@ -50,7 +51,8 @@ class Forecast:
         lead = (config.autoscale.start_up_s + _LEVEL_S) / (_TREND_S - _LEVEL_S)
         growth = 1 + lead * max(0, 1 - older_use / use) if use else 1
         if self.is_missing and use > _LEAST_FULL:
-            self._full_at += (min(use, self._full_at) - self._full_at) / _LEARN_S
+            if growth < _STEADY:  # otherwise the rise explains the misses
+                self._full_at += (min(use, self._full_at) - self._full_at) / _LEARN_S
             growth = max(growth, max(1, self._full_at / use) / (1 - self.missed))
         else:
             self._full_at += (1 - self._full_at) / _FORGET_S
