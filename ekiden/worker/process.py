@@ -58,9 +58,7 @@ class Site:
     """Where a process runs."""
 
     host: str
-    ports: Mapping[
-        Member, int
-    ]  # a worker that is left out takes a free one, of `worker_port`'s if that is set
+    ports: Mapping[Member, int]  # a worker that is left out takes the first that is free of `worker_ports`
     engines_on_host: int
     host_index: int = 0
     coordinator: str = ""  # an address of host 0, if the group has several hosts

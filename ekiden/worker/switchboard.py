@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ekiden.core.messages import CacheChanges, Cancel, Command, Drain, Output, Report, Start, Tally
+from ekiden.core.messages import Cancel, Command, Drain, Output, Report, Start, Tally
 from ekiden.scheduler.scheduler import Scheduler
 
 
@@ -72,12 +72,21 @@ class Switchboard:
         )
         changes = cache.device.take_changes(), cache.host.take_changes()
         for line in self._lines:
-            tiers: tuple[CacheChanges, CacheChanges] = (
-                changes if line.reports else (cache.device.contents(), cache.host.contents())
-            )
+            device, host = changes if line.reports else (cache.device.contents(), cache.host.contents())
             telling = (line.commands_seen, state, self.draining, self._tally)
-            if line.outputs or any(tiers) or pulled_bytes or line.told != telling:
-                rest = (compilations, pulled_bytes, self.draining, self._tally)
-                line.deliver(Report(line.reports, line.commands_seen, *state, line.outputs, *tiers, *rest))
+            if line.outputs or device or host or pulled_bytes or line.told != telling:
+                report = Report(
+                    line.reports,
+                    line.commands_seen,
+                    *state,
+                    line.outputs,
+                    device,
+                    host,
+                    compilations,
+                    pulled_bytes,
+                    self.draining,
+                    self._tally,
+                )
+                line.deliver(report)
                 line.reports += 1
                 line.outputs, line.told = [], telling
