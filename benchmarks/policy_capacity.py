@@ -35,10 +35,11 @@ class Result:
 
 
 class Study:
-    def __init__(self, lab: Lab, setting: Setting, prefill_workers: int, families: list[str]) -> None:
+    def __init__(
+        self, lab: Lab, setting: Setting, prefill_workers: int, load: float | None, families: list[str]
+    ) -> None:
         self.lab, self.setting = lab, setting
         self.results: dict[str, Result] = {}
-        load = None
         for family in families:
             form, load = self._tune(setting, Form(FAMILIES[family][0], prefill_workers), load)
             if report := lab.capacity(setting, form, load):
@@ -125,13 +126,14 @@ def main(
     duration: float = 300,
     halves: bool = typer.Option(False, help="Tune on the even conversations, and report the odd ones."),
     prefill_workers: int = typer.Option(2, help="Where each search starts."),
+    load: float | None = typer.Option(None, help="Likewise. By default it is estimated."),
     policies: str = "lmetric,ekiden,dynamo,llm-d,round-robin",
     config: str = "examples/qwen3.5-397b-v7.yaml",
     model: str | None = None,
     results: Path = Path("policy-results.jsonl"),
 ) -> None:
     setting = Setting(config, model, workload, tpot_ms, duration, "odd" if halves else None)
-    study = Study(Lab(results), setting, prefill_workers, policies.split(","))
+    study = Study(Lab(results), setting, prefill_workers, load, policies.split(","))
     actions = {"compare": study.compare, "colocated": study.against_colocated, "vary": study.vary}
     actions |= {"ablate": study.ablate, "overload": study.overload}
     for part in parts:
