@@ -167,7 +167,7 @@ def _rope_keys(config: _Json) -> tuple[str, _Json, int]:
     given = _without_nulls(config.get("rope_scaling") or config.get("rope_parameters") or {})
     positions = _size(config, "max_position_embeddings")
     original = _size(given | config, "original_max_position_embeddings", positions)
-    return given.get("rope_type", given.get("type", "default")), given, original
+    return str(given.get("rope_type", given.get("type", "default"))), given, original
 
 
 def _rope(config: _Json) -> Rope:
