@@ -19,6 +19,7 @@ from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.console import catch_sigterm, configure_logging, first_error, fulfil
+from ekiden.core.errors import EkidenError
 from ekiden.rpc.channels import join_address
 from router.port import listen
 
@@ -96,6 +97,7 @@ class RouterActor(_Actor):
             stopping = asyncio.Event()
             asyncio.wrap_future(self._terminated).add_done_callback(lambda _: stopping.set())
             await serve_router(live, discover, stopping)
+            raise EkidenError("it was told to stop")  # Ray would report an exit as a crash
 
         super().__init__()
         os.chdir(folder)  # the config's paths are relative to it

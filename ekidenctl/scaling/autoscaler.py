@@ -24,6 +24,7 @@ class Autoscaler:
         """`units` were running before it."""
         self._config = config
         self._forecast = Forecast(config)
+        self._changed_s = self._held_until_s = now
         self._trials: dict[Split, tuple[float, float]] = {}  # the share of requests that missed, and when
         present = count_workers(units)
         self._split = Split(present["prefill"], present["decode"]) if units else Split.of(config)

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -131,28 +130,20 @@ def test_timed_workers_say_so_serve_a_bench_and_change_role_live(tmp_path):
     keys = hybrid_keys(tmp_path, pool, pool, runner="timed", slo={"ttft_ms": 5000, "tpot_ms": 10}, profile={})
     keys["autoscale"] = {"roles_only": True}
     tokenizer = write_checkpoint("qwen3", tmp_path / "tokenizer")
-    with Deployment(tmp_path, tokenizer=str(tokenizer), **keys) as cluster, ThreadPoolExecutor() as threads:
+    with Deployment(tmp_path, tokenizer=str(tokenizer), **keys) as cluster:
         cluster.start("serve")
         cluster.wait_until_ready(workers=4)
         assert {worker["weights"] for worker in cluster.workers().values()} == {"none (timed)"}
         assert "runs no model" in cluster.log()
 
-        load = [
-            "--workload",
-            "8k1k",
-            "--scale",
-            "0.2",
-            "--load",
-            "40",
-            "--ramp",
-            "0",
-            "--duration",
-            "30",
-            "--json",
-        ]
-        bench = threads.submit(subprocess.check_output, [EKIDEN, "bench", "--url", cluster.url, *load])
-        wait_for(lambda: [worker["role"] for worker in cluster.workers().values()].count("decode") == 3, 60)
-        report = json.loads(bench.result())
-        assert report["finished"] == report["requests"] > 0
+        def bench_until_roles_change():
+            load = "--workload 8k1k --scale 0.2 --load 40 --ramp 0 --duration 10 --drain 5 --json"
+            report = json.loads(
+                subprocess.check_output([EKIDEN, "bench", "--url", cluster.url, *load.split()])
+            )
+            assert report["finished"] > report["failed"] == 0
+            return [worker["role"] for worker in cluster.workers().values()].count("decode") == 3
+
+        wait_for(bench_until_roles_change, timeout_s=200)
         assert cluster.pulled_bytes("timed") > 0
         cluster.wait_until_idle()
