@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import suppress
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from ekiden.rpc.channels import open_channel, refusal
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
+_GUESSES_PER_S = 50  # each takes the loop that writes tokens up to a millisecond
 _DISCOVERY_PERIOD_S = 0.5
 _GREETING_TIMEOUT_S = 5
 _SILENCE_S = 5  # a worker reports at least once a second
@@ -57,7 +59,7 @@ class Links:
                 addresses = await discover()
                 for address in addresses - self._links.keys():
                     link = Link(address, self._listener)
-                    self._links[address] = link, tasks.create_task(link.run())
+                    self._links[address] = link, tasks.create_task(link.run(self._links))
                 # A live worker stays, so that a hiccup in DNS costs no streams.
                 for address in self._links.keys() - addresses:
                     if not self._links[address][0].connected:
@@ -70,7 +72,7 @@ class Link:
 
     def __init__(self, address: str, listener: Listener) -> None:
         self.address = address
-        self.tried = self.connected = False
+        self.tried = self.connected = self._has_answered = False
         self.refusal: str | None = None
         self._silent_s = 0.0
         self._listener = listener
@@ -81,7 +83,8 @@ class Link:
         self._outbox.append(command)
         self._has_mail.set()
 
-    async def run(self) -> None:
+    async def run(self, all_links: Sized = ()) -> None:
+        """Routers may be given eight ports on every host, so most addresses never answer, and take turns."""
         while True:
             reason = None
             try:
@@ -93,7 +96,8 @@ class Link:
             if reason and reason != self.refusal:
                 log.error("%s refuses this router: %s", self.address, reason)
             self.tried, self.refusal = True, reason
-            await asyncio.sleep(_RETRY_S)
+            turn_s = 0 if self._has_answered else len(all_links) / _GUESSES_PER_S
+            await asyncio.sleep(max(_RETRY_S, random.uniform(0.5, 1.5) * turn_s))
 
     async def _converse(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:
         news = aiter(call)
@@ -101,7 +105,7 @@ class Link:
             greeting = await anext(news, None)
         if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
             return
-        self.tried = self.connected = True
+        self.tried = self.connected = self._has_answered = True
         self.refusal, self._silent_s = None, 0
         try:
             async with asyncio.TaskGroup() as tasks:  # so that a fault in writing is not silent
