@@ -48,5 +48,6 @@ class WaitingRoom:
         rank = self._rank(flight, math.inf, now)
         return [other for other, wait in self._waits.items() if self._rank(other, wait.turn_s, now) <= rank]
 
-    def _rank(self, flight: Flight, turn_s: float, now: float) -> tuple[bool, float, float]:
-        return flight.job.targets.batch, self._shares.usage(flight.job.tenant, now), turn_s
+    def _rank(self, flight: Flight, turn_s: float, now: float) -> tuple[bool, float, float, float]:
+        """With no TTFT target every turn is infinitely far, so arrival decides."""
+        return flight.job.targets.batch, self._shares.usage(flight.job.tenant, now), turn_s, flight.arrived_s

@@ -130,6 +130,15 @@ def test_batch_requests_fill_an_idle_cluster_and_give_way(cluster):
     assert len(served(batch)) == 200
 
 
+@pytest.mark.parametrize("targets", [Targets(batch=True), Targets(tpot_s=0.01)], ids=["batch", "TPOT alone"])
+def test_requests_with_no_deadline_leave_the_router_in_the_order_that_they_came(cluster, targets):
+    one = cluster(prefill=0, decode={"workers": 1, "max_sequences": 2})
+    calls = one.ask_steadily(0.2, 100, 500, 100, targets=targets)
+    one.wait(20)
+    starts_s = [call.first_s for call in calls]
+    assert starts_s == sorted(starts_s)
+
+
 def test_streams_move_off_a_worker_that_would_miss_its_target(cluster):
     one = cluster(prefill=0, decode=2)
     calls = one.ask_steadily(3, 4, 1000, 6000)
