@@ -39,7 +39,7 @@ async def serve_router(
 
     `discover` gives the workers' addresses, and is asked again and again.
     """
-    await live.catch_up()  # a restarted router is handed an old copy, whose keys may be revoked
+    await live.catch_up()  # a key may have been revoked since this copy was made
     config = live.current
     config.check_exposure()
     secure(config)

@@ -74,9 +74,9 @@ class Controller:
     async def _run_routers(self) -> None:
         """Until SIGTERM, and then until their streams have ended."""
         async with asyncio.TaskGroup() as routers:
-            for index in range(self._config.routers):
-                live = self._live.with_options(port=self._config.port + index)
-                routers.create_task(keep_router(live, self._announced, self._on_failure, self._stopping))
+            for port in range(self._config.port, self._config.port + self._config.routers):
+                keeping = keep_router(self._live, port, self._announced, self._on_failure, self._stopping)
+                routers.create_task(keeping)
             await self._stopping.wait()
 
     async def _control(self) -> None:

@@ -35,13 +35,19 @@ OnFailure = Callable[[str, BaseException], None]
 
 
 async def keep_router(
-    live: LiveConfig, addresses: Callable[[], set[str]], on_failure: OnFailure, stopping: asyncio.Event
+    live: LiveConfig,
+    port: int,
+    addresses: Callable[[], set[str]],
+    on_failure: OnFailure,
+    stopping: asyncio.Event,
 ) -> None:
     """On this node, and only while this process lives. Once `stopping`, until its streams have ended."""
 
     async def run() -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        router = _spawn(RouterActor, {"scheduling_strategy": here}, live, str(Path.cwd()))
+        # Copied for each start: while the file is broken, only this process knows the last good keys.
+        latest = live.with_options(port=port)
+        router = _spawn(RouterActor, {"scheduling_strategy": here}, latest, str(Path.cwd()))
         try:
             await router.check.remote(set(), stopping.is_set())
             while True:
@@ -53,7 +59,7 @@ async def keep_router(
         finally:
             ray.kill(router)
 
-    await _keep_alive(f"the router on port {live.current.port}", run, on_failure)
+    await _keep_alive(f"the router on port {port}", run, on_failure)
 
 
 class GroupKeeper:

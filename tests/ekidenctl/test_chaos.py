@@ -69,12 +69,8 @@ class Faults:
         edit(self._cluster, **{role: POOL | {"workers": workers}})
 
     def kill_router(self):
-        def listens(process):
-            with suppress(psutil.Error):
-                return any(each.laddr.port == port for each in process.net_connections())
-
-        port = self._cluster.config["port"] + 1
-        wait_for(lambda: next(filter(listens, self._family()), None), PATIENCE_S).kill()
+        serve, port = self._cluster.processes[0], self._cluster.config["port"] + 1
+        wait_for(lambda: self._cluster.listener(serve, port), PATIENCE_S).kill()
 
     def _lose(self, kind, harm, roles=ROLES):
         with suppress(psutil.NoSuchProcess):

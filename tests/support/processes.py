@@ -147,6 +147,14 @@ class Deployment:
     def log(self):
         return (self.folder / "log").read_text() if self.processes else ""
 
+    def listener(self, process, port):
+        """The member of that process's family that listens on the port, if any does."""
+        for member in self.family(process):
+            with suppress(psutil.Error):
+                if any(one.laddr.port == port and one.status == "LISTEN" for one in member.net_connections()):
+                    return member
+        return None
+
     @staticmethod
     def family(process):
         with suppress(psutil.NoSuchProcess):

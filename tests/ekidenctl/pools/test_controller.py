@@ -2,9 +2,10 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Event
 
+import httpx
 import psutil
 import pytest
 
@@ -81,6 +82,26 @@ def test_the_pools_follow_the_file_and_mend_themselves_and_no_request_is_dropped
         assert process.wait(PATIENCE_S) == 0
         wait_until_gone(family)
         assert "Traceback" not in cluster.log()
+
+
+def test_a_router_that_restarts_while_the_file_is_broken_has_the_last_good_keys(tmp_path, timed):
+    def status_for(key):
+        with suppress(httpx.TransportError):
+            return cluster.http.get("/v1/models", headers={"authorization": f"Bearer {key}"}).status_code
+
+    with Deployment(tmp_path, **timed, prefill={"workers": 0}, api_keys={"alice": "old"}) as cluster:
+        process = cluster.start("serve")
+        wait_for(lambda: "Serving test" in cluster.log(), PATIENCE_S)
+        edit(cluster, api_keys={"alice": "new"})
+        wait_for(lambda: "edit is in force" in cluster.log() and status_for("new") == 200)
+        edit(cluster, misspelt=1)
+        wait_for(lambda: "edit is ignored" in cluster.log())
+
+        router = cluster.listener(process, cluster.config["port"])
+        router.kill()
+        wait_until_gone({router.pid})
+        assert wait_for(lambda: status_for("old"), PATIENCE_S) == 401
+        assert status_for("new") == 200
 
 
 def test_workers_outlive_the_controller_and_the_next_adopts_them_or_replaces_them(tmp_path, timed):
