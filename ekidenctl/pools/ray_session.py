@@ -3,12 +3,29 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 
 from ekiden.core.errors import EkidenError
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray accepts; nothing is stored there
+
+
+class RequestLinesOnly(StringIO):
+    """Ray prints the routers' request log to stdout, and among it its own notices, such as of a death."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stdout = sys.stdout
+
+    def write(self, text: str) -> int:
+        if text != "\n":  # `print` writes a line and its end apart, and two threads print
+            stream = self._stdout if text.startswith("{") else sys.stderr
+            stream.write(text + "\n")
+            stream.flush()
+        return len(text)
 
 
 @contextmanager
@@ -45,6 +62,7 @@ def ray_session(address: str | None, namespace: str) -> Iterator[None]:
                 ) from None
             except (ConnectionError, ValueError) as error:
                 raise EkidenError(f"cannot join the Ray cluster at {address}: {error}") from None
-        yield
+        with redirect_stdout(RequestLinesOnly()):
+            yield
     finally:
         ray.shutdown()
