@@ -15,8 +15,6 @@ from ekiden.core.settings import ROLES
 from ekiden.rpc.channels import join_address, secure
 from ekiden.rpc.draining import drain_workers, workers_behind
 
-__all__ = ["drain", "drain_workers"]
-
 log = logging.getLogger(__name__)
 
 

@@ -17,7 +17,7 @@ from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.core.errors import EkidenError
-from ekidenctl.drain import drain_workers
+from ekiden.rpc.draining import drain_workers
 from ekidenctl.pools.actors import RouterActor, WorkerActor
 from ekidenctl.pools.labels import Label
 from ekidenctl.pools.resources import engines_on_node, release, reserve
@@ -90,7 +90,10 @@ class GroupKeeper:
             keeping = tasks.create_task(_keep_alive(self.unit.group.name, self._run_once, on_failure))
             await self._leaves.wait()
             keeping.cancel()
-        await drain_workers(sorted(self.addresses), self._config.drain_timeout_s)
+        try:
+            await drain_workers(sorted(self.addresses), self._config.drain_timeout_s)
+        except EkidenError as error:  # it was adopted, and has another secret
+            log.warning("%s Its requests will start again elsewhere.", error)
         await release(str(self.label))
 
     async def _run_once(self) -> None:
