@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from router.generation import Targets
 from router.policy.ceiling import Ceiling
+from router.policy.claims import Claims
 from router.policy.fleet import Fleet
 from router.policy.flight import TTFT_AIM, Flight
 from router.policy.prefix_market import PrefixMarket
@@ -46,6 +47,7 @@ class SloPolicy:
         self._fleet = fleet
         self._always_remote = always_remote
         self._ceiling = Ceiling()
+        self._claims = Claims()
 
     def route(self, flight: Flight, now: float) -> Route | None:
         decoders, prefillers = self._fleet.ready("decode"), self._fleet.ready("prefill")
@@ -55,8 +57,11 @@ class SloPolicy:
             return None
         flight.ceiling = self._ceiling.share
         market = PrefixMarket(self._fleet, flight, now)
+        self._claims.renew(decoders, flight.tpot_s, now)
         seats = [self._seat(worker, flight) for worker in decoders]
         seats = [seat for seat in seats if seat.fits] or self._squeeze_in(seats)
+        if not seats[0].fits:
+            self._claims.stake(decoders, flight.tpot_s, now)
         options = [] if prefillers and self._always_remote else [_local(s, flight, market) for s in seats]
         if prefillers:
             prefills = sorted((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
@@ -103,7 +108,7 @@ class SloPolicy:
         load, length = worker.load, len(flight.tokens)
         before_s = worker.costs.decode_s(load.streams, load.context)
         step_s = worker.costs.decode_s(load.streams + 1, load.context + length)
-        tpot_s = min(load.tpot_s, flight.tpot_s)
+        tpot_s = min(self._claims.tpot_s(worker), flight.tpot_s)
         sequences, tokens = worker.sequences, load.pages_in_use * flight.page_size
         if not flight.job.targets.batch:  # then batch requests give way
             sequences, tokens = load.streams, min(tokens, load.context)

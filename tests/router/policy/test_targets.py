@@ -119,6 +119,33 @@ def test_a_flooding_tenant_leaves_a_modest_one_its_share(cluster, lengths):
     assert len(served(modest)) >= 0.9 * len(modest)
 
 
+def tight_among_loose(one, loose_per_s):
+    """The last requests of a tenant with the default targets, which joins one that has looser ones."""
+    tight, loose = [], {"tenant": "loose", "targets": Targets(5, 0.05)}
+    one.ask_steadily(10, loose_per_s, 2000, 400, **loose)
+    for _ in range(25):
+        one.ask_steadily(1, loose_per_s, 2000, 400, **loose)
+        tight.append(one.ask(2000, 200, tenant="tight"))
+    one.wait(10)
+    return tight[-15:]
+
+
+def test_a_loose_class_on_every_worker_does_not_lock_a_tight_one_out(cluster):
+    tight = tight_among_loose(cluster(decode=2), 20)
+    assert served(tight) == tight
+
+
+def test_a_worker_that_was_held_back_for_a_tight_class_is_let_go(cluster):
+    one, loose = cluster(), Targets(5, 0.05)
+    one.ask_steadily(8, 5, 2000, 800, targets=loose)
+    tight = one.ask(2000, 200)
+    one.wait(70)
+    calls = one.ask_steadily(8, 5, 2000, 800, targets=loose)
+    one.wait(20)
+    assert tight.ttft_s > 2  # it had to wait for the worker to empty
+    assert served(calls) == calls
+
+
 def test_batch_requests_fill_an_idle_cluster_and_give_way(cluster):
     one = cluster()
     batch = [one.ask(2000, 1500, targets=Targets(batch=True)) for _ in range(200)]
