@@ -1,14 +1,20 @@
 """The config's keys that say who may reach the cluster."""
 
 from ipaddress import ip_address
+from itertools import chain
 from typing import Annotated
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from ekiden.config.fields import NotNegative, Section, Text
 from ekiden.core.errors import EkidenError
 
 SECRET_KEYS = ("api_keys", "admin_key", "cluster_secret")
+
+# One key or a list, so that a tenant can change its key with no gap.
+_TenantKeys = Annotated[
+    list[Text], Field(min_length=1), BeforeValidator(lambda keys: keys if isinstance(keys, list) else [keys])
+]
 
 
 class Tls(Section):
@@ -26,7 +32,7 @@ class Access(Section):
     port: int = Field(default=8000, ge=1, le=65535)
     shutdown_grace_s: NotNegative = 120
     allow_no_keys: bool = False
-    api_keys: dict[Text, Text] = Field(default_factory=dict, repr=False)
+    api_keys: dict[Text, _TenantKeys] = Field(default_factory=dict, repr=False)
     admin_key: Text | None = Field(default=None, repr=False)
     cluster_secret: Annotated[Text, Field(min_length=16)] | None = Field(default=None, repr=False)
     secrets_file: Text | None = None
@@ -34,15 +40,16 @@ class Access(Section):
 
     @field_validator("api_keys")
     @classmethod
-    def _keys_differ(cls, keys: dict[str, str]) -> dict[str, str]:
-        if len(set(keys.values())) < len(keys):
+    def _keys_differ(cls, tenants: dict[str, list[str]]) -> dict[str, list[str]]:
+        keys = [key for own in tenants.values() for key in set(own)]
+        if len(set(keys)) < len(keys):
             raise ValueError("two tenants have the same key")
-        return keys
+        return tenants
 
     @field_validator("admin_key", "cluster_secret")
     @classmethod
     def _no_tenant_has_it(cls, secret: str | None, info: ValidationInfo) -> str | None:
-        if secret in info.data.get("api_keys", {}).values():
+        if secret in chain(*info.data.get("api_keys", {}).values()):
             raise ValueError("must differ from every tenant's key")
         return secret
 

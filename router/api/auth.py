@@ -22,7 +22,9 @@ class Keys:
 
     def __init__(self, config: Access) -> None:
         self._admin = _digest(config.admin_key.encode()) if config.admin_key else None
-        self._tenants = {_digest(key.encode()): tenant for tenant, key in config.api_keys.items()}
+        self._tenants = {
+            _digest(key.encode()): name for name, keys in config.api_keys.items() for key in keys
+        }
         self._any_host = config.allow_no_keys
 
     def admit(self, path: str, headers: Headers) -> str:

@@ -99,7 +99,7 @@ def test_values_stay_text(tmp_path):
         "x\n---\ny: é",
         "*a'\"",
     ]
-    keys = {text: f"{text} key" for text in texts} | {"digits": "0123"}
+    keys = {text: [f"{text} key"] for text in texts} | {"digits": ["0123", "0456"]}
     for text in texts:
         config = {"model": text, "served_name": text, "api_keys": keys, "admin_key": text}
         release = Release(config=config, env=[{"name": "A", "value": text}], image={"pullSecrets": [text]})

@@ -53,7 +53,7 @@ def test_live_keys_apply_and_the_command_line_still_wins(path):
     config = asyncio.run(anext(live.changes()))
     assert (config.decode.workers, config.api_keys["bob"], config.slo.ttft_ms, config.port) == (
         3,
-        "new",
+        ["new"],
         5,
         10,
     )
@@ -132,4 +132,4 @@ def test_a_config_map_and_a_secret_swap_their_symlinks(tmp_path):
 
     publish("secret", "s.yaml", "..2", "api_keys: {alice: a, bob: b}\n")
     asyncio.run(live.catch_up())
-    assert (live.current.tenants["bob"].share, live.current.api_keys["bob"], live.problem) == (2, "b", "")
+    assert (live.current.tenants["bob"].share, live.current.api_keys["bob"], live.problem) == (2, ["b"], "")

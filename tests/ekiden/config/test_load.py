@@ -92,6 +92,10 @@ def test_a_wrong_config_names_the_key_and_the_line(load, content, message):
     [
         "api_keys: hunter2",
         "api_keys: {a: hunter2, b: hunter2}",
+        "api_keys: {a: [x, hunter2], b: hunter2}",
+        "api_keys: {a: [x, hunter2]}\nadmin_key: hunter2",
+        "api_keys: {a: [], b: hunter2}",
+        "api_keys: {a: {hunter2: x}}",
         "api_keys: {a:hunter2}",
         "api_keys: {a:hunter2, a:hunter2}",
         "api_keys: {a: hunter2}\nadmin_key: hunter2",
@@ -120,7 +124,7 @@ def test_secrets_come_from_a_file_beside_the_config_and_stay_out_of_reprs(load, 
     )
     config = load("secrets_file: s.yaml\ntenants: {a: {share: 2}}\ntls: {cert: c, key: /k, ca: ~/ca}\n")
     assert (config.api_keys, config.admin_key, config.cluster_secret) == (
-        {"a": "key-a"},
+        {"a": ["key-a"]},
         "key-b",
         "key-c" * 4,
     )

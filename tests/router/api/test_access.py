@@ -27,6 +27,14 @@ def test_each_key_opens_only_its_own_routes(api_keys, admin_key, operators, clie
                 assert allowed or not (MODEL in response.text or "decode-0" in response.text)
 
 
+def test_all_of_a_tenants_keys_name_it():
+    with serve({"a": ["old", "new"], "b": "other"}) as api:
+        for key in ("old", "new", "other"):
+            headers = {"authorization": f"Bearer {key}"}
+            api.http.post("/v1/chat/completions", json={"messages": HELLO}, headers=headers)
+        assert [job.tenant for job in api.backend.jobs] == ["a", "a", "b"]
+
+
 @pytest.mark.parametrize(
     ("headers", "code"),
     [
