@@ -66,7 +66,8 @@ def test_a_release_serves_grows_and_is_upgraded_slice_by_slice(api, tmp_path):
         assert [pod.hook_codes for pod in old] == [[0]] * len(old)
         assert node.most_leaving == 1
         node.wait_for(lambda: ready_workers() == 2)
-        assert all("ready at" in (pod.folder / "log").read_text() for pod in old)  # for `kubectl logs`
+        # For `kubectl logs`. Ray's autoscaler may have added a pod that no worker took.
+        assert sum("ready at" in (pod.folder / "log").read_text() for pod in old) >= 2
         images = {
             pod["spec"]["containers"][0]["image"]
             for pod in api.list("pods")

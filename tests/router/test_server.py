@@ -84,7 +84,8 @@ def check_dashboard(metrics):
 def test_edits_apply_under_a_running_stream_and_every_view_agrees(router):
     def cached_tokens(key):
         router.client.api_key = key
-        return router.complete(PROMPT, 2).parse().usage.prompt_tokens_details.cached_tokens
+        prompt = f"No other test has put this in the worker's cache. {PROMPT}"
+        return router.complete(prompt, 2).parse().usage.prompt_tokens_details.cached_tokens
 
     def problem():
         return router.http.get("/admin/cluster").json()["config_problem"]
