@@ -136,14 +136,19 @@ def test_a_loose_class_on_every_worker_does_not_lock_a_tight_one_out(cluster):
 
 
 def test_a_worker_that_was_held_back_for_a_tight_class_is_let_go(cluster):
-    one, loose = cluster(), Targets(5, 0.05)
-    one.ask_steadily(8, 5, 2000, 800, targets=loose)
-    tight = one.ask(2000, 200)
-    one.wait(70)
-    calls = one.ask_steadily(8, 5, 2000, 800, targets=loose)
-    one.wait(20)
-    assert tight.ttft_s > 2  # it had to wait for the worker to empty
-    assert served(calls) == calls
+    one = cluster(decode=2)
+
+    def imbalance_of_loose_streams():
+        one.ask_steadily(8, 10, 2000, 800, targets=Targets(5, 0.05))
+        first, second = (worker.load.streams for worker in one.fleet.ready("decode"))
+        return abs(first - second)
+
+    imbalance_of_loose_streams()
+    one.ask(2000, 200)
+    one.wait(30)
+    assert imbalance_of_loose_streams() > 20
+    one.wait(40)
+    assert imbalance_of_loose_streams() < 5
 
 
 def test_batch_requests_fill_an_idle_cluster_and_give_way(cluster):
