@@ -1,6 +1,7 @@
 """The placement policy: of the routes that meet a request's targets, the one that delays everyone least."""
 
 import math
+from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class SloPolicy:
     def __init__(self, fleet: Fleet, *, always_remote: bool = False) -> None:
         self._fleet = fleet
         self._always_remote = always_remote
-        self._ceiling = Ceiling()
+        self._ceilings: defaultdict[int, Ceiling] = defaultdict(Ceiling)
         self._claims = Claims()
 
     def route(self, flight: Flight, now: float) -> Route | None:
@@ -55,7 +56,7 @@ class SloPolicy:
             decoders, prefillers = prefillers, []
         if not decoders:
             return None
-        flight.ceiling = self._ceiling.share
+        flight.ceiling = self._ceiling(flight.tpot_s).share
         market = PrefixMarket(self._fleet, flight, now)
         self._claims.renew(decoders, flight.tpot_s, now)
         seats = [self._seat(worker, flight) for worker in decoders]
@@ -93,11 +94,16 @@ class SloPolicy:
         return load.streams > 1 and step_s > load.tpot_s * (_OVERLOAD if 0 < load.slack_s < math.inf else 1)
 
     def note_finished(self, flight: Flight, now: float) -> None:
-        self._ceiling.note_finished(flight, now)
+        self._ceiling(flight.tpot_s).note_finished(flight, now)
+
+    def _ceiling(self, tpot_s: float) -> Ceiling:
+        """One for each power of two: replies that met a loose target with ease say nothing of a tight one."""
+        return self._ceilings[math.frexp(tpot_s)[1]]
 
     def _squeeze_in(self, seats: list[_Seat]) -> list[_Seat]:
         """When no seat fits. Each worker is a part of a stream short of the ceiling, and the parts add up."""
-        best, ceiling = min(seats, key=lambda s: (not s.has_room, s.step_s / s.tpot_s)), self._ceiling.share
+        best = min(seats, key=lambda s: (not s.has_room, s.step_s / s.tpot_s))
+        ceiling = self._ceiling(best.tpot_s).share
         others = [seat.worker for seat in seats if seat is not best]
         shares = [w.costs.decode_s(w.load.streams, w.load.context) / w.load.tpot_s for w in others]
         own = best.step_s / best.tpot_s
@@ -119,7 +125,7 @@ class SloPolicy:
             return _Seat(worker, step_s, tpot_s, False, fits, fullness * _REPLY_TOKENS * step_s)
         # With no target to meet and no tenant to be fair to, a request may as well wait on the worker.
         has_room = fullness <= 1 or (flight.job.targets == Targets() and not flight.job.tenant)
-        fits = not load.streams or (step_s <= tpot_s * self._ceiling.share and has_room)
+        fits = not load.streams or (step_s <= tpot_s * self._ceiling(tpot_s).share and has_room)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
         return _Seat(worker, step_s, tpot_s, has_room, fits, cost_s)
 

@@ -151,6 +151,10 @@ def test_a_worker_that_was_held_back_for_a_tight_class_is_let_go(cluster):
     assert imbalance_of_loose_streams() < 5
 
 
+def test_the_ease_of_a_loose_class_does_not_make_a_tight_one_miss(cluster):
+    assert share_attained(tight_among_loose(cluster(decode=2), 10)) >= 0.9
+
+
 def test_batch_requests_fill_an_idle_cluster_and_give_way(cluster):
     one = cluster()
     batch = [one.ask(2000, 1500, targets=Targets(batch=True)) for _ in range(200)]
