@@ -5,6 +5,7 @@ No method is `async` either, for Ray would then call them off the main thread, w
 """
 
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -100,6 +101,7 @@ class RouterActor(_Actor):
             raise EkidenError("it was told to stop")  # Ray would report an exit as a crash
 
         super().__init__()
+        logging.getLogger(LiveConfig.__module__).setLevel(logging.CRITICAL)  # the controller logs each edit
         os.chdir(folder)  # the config's paths are relative to it
         self._addresses: set[str] = set()
         self._launch(serve)

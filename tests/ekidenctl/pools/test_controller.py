@@ -102,6 +102,7 @@ def test_a_router_that_restarts_while_the_file_is_broken_has_the_last_good_keys(
         wait_until_gone({router.pid})
         assert wait_for(lambda: status_for("old"), PATIENCE_S) == 401
         assert status_for("new") == 200
+        assert cluster.log().count("edit is in force") == cluster.log().count("edit is ignored") == 1
 
 
 def test_workers_outlive_the_controller_and_the_next_adopts_them_or_replaces_them(tmp_path, timed):
