@@ -43,6 +43,8 @@ def promising_layouts(scenario: Scenario, chips: int) -> list[Config]:
         decoders, key=lambda one: traffic.ceiling((0, decoders[one]), (devices // one, decoders[one]), tpot_s)
     )
     colocated = _with_pools(base, (0, size), (devices // size, size))
+    if colocated.kv_transfer == "ici":  # which joins two pools; between its groups, pages go by gRPC too
+        colocated = colocated.model_copy(update={"kv_transfer": "grpc"})
     return [*list(_placeable(layouts))[:_SPLITS_TO_SIMULATE], *_placeable([colocated])]
 
 
