@@ -21,9 +21,9 @@ _LIGHTER_LOADS = (0.25, 0.5, 0.75)  # of capacity, for the curves
 
 
 def show_plan(base: Scenario, chips: int, output: Path, *, force: bool) -> None:
-    plot = output.with_suffix(".png")
-    if plot == output or not output.parent.is_dir():
+    if output.is_dir() or output.suffix == ".png" or not output.parent.is_dir():
         raise EkidenError(f"--output must be a YAML file in a folder that exists, not {output}.")
+    plot = output.with_suffix(".png")
     if not force and (taken := [path for path in (output, plot) if path.exists()]):
         raise EkidenError(f"{taken[0]} exists. Choose another --output, or add --force.")
 
@@ -74,7 +74,7 @@ def _print_table(results: list[tuple[Scenario, Report, list[Report]]], price: fl
     )
     for scenario, best, _ in results:
         figures = f"{best.tokens_per_s_per_chip:,.0f}", f"{_tokens_per_dollar(best, price) / 1e6:,.1f}"
-        table.add_row(describe_pools(scenario), str(best.chips), f"{best.load:g}", *figures)
+        table.add_row(describe_pools(scenario), f"{best.chips:g}", f"{best.load:g}", *figures)
     Console().print(table)
 
 

@@ -116,6 +116,7 @@ def test_a_plan_that_holds_keys_is_for_its_owner_alone(ekiden, tmp_path, secret)
         (["simulate", "--load", "4", "--policy", "best"], "no policy 'best'. Use ekiden, round-robin"),
         (["simulate", "--load", "capacity", "--tpot-ms", "1", *SHORT], "No load meets the targets"),
         (["plan", "--chips", "2"], "does not fit"),
+        (["plan", "--chips", "4", "--output", "."], "--output must be a YAML file"),
     ],
 )
 def test_what_cannot_be_simulated_is_explained(ekiden, arguments, cause):
