@@ -53,7 +53,8 @@ def find_capacity(
                 break
             continue
         runs[load] = report = run(scenario, load) if run else Run(scenario, load).finish()
-        if attains(report) and low and not high and report.tokens_per_s_per_chip <= low.tokens_per_s_per_chip:
+        levelled = low and not high and report.tokens_per_s_per_chip <= low.tokens_per_s_per_chip
+        if levelled and attains(report) and scenario.workload.closed_loop:
             break  # more clients only wait longer
         low, high = (report, high) if attains(report) else (low, report)
         if low and high:

@@ -12,7 +12,9 @@ import yaml
 from ekiden.config.load import load_config
 from ekiden.config.schema import Pool
 from ekidenctl.load.recorder import Window
-from ekidenctl.load.workload import open_workload
+from ekidenctl.load.script import Shape, TimedRequest
+from ekidenctl.load.traces import Trace
+from ekidenctl.load.workload import Workload, open_workload
 from ekidenctl.sim.baselines import RULES
 from ekidenctl.sim.capacity import find_capacity
 from ekidenctl.sim.run import Run, Scenario
@@ -85,6 +87,18 @@ def test_capacity_is_a_load_that_attains_just_below_one_that_does_not(scenario):
     above = runs[runs.index(best) + 1]
     assert best.attainment >= 0.9 > above.attainment
     assert above.load <= best.load * 1.04 + 1
+
+
+def test_a_lull_in_a_timed_trace_does_not_end_the_search_for_capacity(scenario):
+    """At a higher load the window falls on a later part of the trace, which may be quieter."""
+    requests = [TimedRequest(at_s, Shape(100, 10)) for at_s in range(10)]
+    timed = replace(scenario("8k1k"), workload=Workload("timed", Trace(requests=requests), 5))
+    report = Run(timed, 1).finish()
+
+    def run(_, load):
+        return replace(report, load=load, attainment=float(load <= 3), tokens_per_s_per_chip=abs(load - 2))
+
+    assert find_capacity(timed, 1, run).best.load == pytest.approx(3, rel=0.04)
 
 
 def test_plan_writes_a_config_that_uses_the_chips_and_a_plot(ekiden, tmp_path):
