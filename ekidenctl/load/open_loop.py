@@ -7,6 +7,8 @@ from ekiden.core.errors import EkidenError
 from ekidenctl.load.replay import Arrival, Call, ReplaySettings
 from ekidenctl.load.script import TimedRequest
 
+_MAX_REQUESTS = 10_000_000  # of one run, which keeps a record of each
+
 
 class OpenLoop:
     """A trace that runs out starts again, with new tokens."""
@@ -27,6 +29,12 @@ class OpenLoop:
         ]
         if not self._requests:
             raise settings.nothing_fits()
+        total = len(self._requests) * settings.load * settings.until_s / self._lap_s
+        if total > _MAX_REQUESTS:
+            raise EkidenError(
+                f"For this trace, --load is a multiple of the recorded rate. At {settings.load:g}, the run "
+                f"would send {total:.3g} requests, and the limit is {_MAX_REQUESTS:,}."
+            )
         self.left_out = len(requests) - len(self._requests)
 
     def warm_up(self) -> list[Call]:

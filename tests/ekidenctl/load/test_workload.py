@@ -149,6 +149,12 @@ def test_a_timed_trace_keeps_its_times_and_repeats_with_new_tokens():
     assert not any(call.retries for _, call in arrivals)
 
 
+def test_a_rate_that_would_fill_the_memory_is_refused():
+    requests = [TimedRequest(at_s, Shape(50, 5)) for at_s in (0, 1)]
+    with pytest.raises(EkidenError, match=r"multiple of the recorded rate. .* 1e\+08 requests"):
+        Workload("test", Trace(requests=requests), 5).replay(settings(1e6, until_s=100))
+
+
 def test_halves_keep_conversations_whole():
     requests = [TimedRequest(at_s, Shape(1, 1), each) for at_s, each in enumerate([8, 6, None, 6, 8, None])]
     timed = Workload("test", Trace(requests=requests), 5)
