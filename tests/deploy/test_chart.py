@@ -1,5 +1,6 @@
 """What the chart renders, with no cluster."""
 
+import json
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from ekiden.config.live import _LIVE_KEYS
-from ekiden.config.schema import Config
+from ekiden.config.schema import Config, Pool
 from tests.support.helm import CHART, ROOT, RefusedError, Release
 
 pytestmark = pytest.mark.deploy
@@ -30,6 +31,13 @@ def changed_pods(**values):
     changed = {name for name, template in after.templates.items() if template != before.templates.get(name)}
     same_cluster = before.one("RayCluster")["metadata"] == after.one("RayCluster")["metadata"]
     return changed if same_cluster else "all"
+
+
+def test_the_values_schema_names_every_key_of_the_config():
+    """A misspelt key would otherwise restart the controller, which could then not start."""
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    assert set(schema["properties"]["config"]["properties"]) == set(Config.model_fields)
+    assert set(schema["definitions"]["pool"]["properties"]) == set(Pool.model_fields)
 
 
 def test_live_keys_change_no_pod():
@@ -124,6 +132,8 @@ def test_values_stay_text(tmp_path):
         ({"config": {"hardware": "tpu-v6e", "runner": "timed"}}, "would hold chips"),
         ({"config": {"admin_key": "a"}, "existingSecret": "mine"}, "belong in its secrets.yaml"),
         ({"worker": {}}, "'worker' not allowed"),
+        ({"config": {"decode": {"worker": 3}}}, "'worker' not allowed"),
+        ({"config": {"slos": {}}}, "'slos' not allowed"),
     ],
 )
 def test_wrong_values_are_named(values, message):
