@@ -20,7 +20,7 @@ class Ceiling:
     """
 
     def __init__(self) -> None:
-        self.share = max(_RANGE[0], 0.95)
+        self.share = 0.95
         self._would_do: deque[float] = deque(maxlen=_REMEMBERED)
         self._finished = 0
 
