@@ -59,7 +59,7 @@ TtftMs = Annotated[
         "--ttft-ms",
         callback=positive,
         help="The target time to the first token.",
-        show_default="2000 for agents, otherwise 5000",
+        show_default="the config's, if there is one; else 2000 for agents and 5000 otherwise",
     ),
 ]
 TpotMs = Annotated[
