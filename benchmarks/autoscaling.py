@@ -63,13 +63,12 @@ def size_for_peak(scenario: Scenario, peak: float, start: Split) -> tuple[Split,
         return max(runs, key=lambda result: result[1].attainment or 0)
 
     best = run(start)
-    if attains(best[1]):
-        while sum(best[0]) > 1 and attains((smaller := best_step(best[0], -1))[1]):
-            best = smaller
     while not attains(best[1]):
         if sum(best[0]) >= MOST_WORKERS:
             raise SystemExit(f"No fleet of up to {MOST_WORKERS} workers attains at this peak.")
         best = best_step(best[0], 1)
+    while sum(best[0]) > 1 and attains((smaller := best_step(best[0], -1))[1]):
+        best = smaller
     return best
 
 
