@@ -10,11 +10,12 @@ from ekidenctl.scaling.steps import Counts, Unit, count_workers
 from router.policy.worker import Worker
 
 PERIOD_S = 1.0
-_AIM = 0.97  # how full the pools are made
-_GROW_ABOVE = 1.03
+_AIM = 1.0  # how full the pools are made, at the highest demand of late
+_GROW_ABOVE = 1.08
 _CALM = 0.5  # below this use of both pools, any split of the same workers serves
 _TIE = 1.1  # the cost model cannot rank splits whose use is this close
 _REST_S = 30  # after a change, until its effect shows
+_REGRET_S = 400  # growing again this soon after shrinking rules out another shrink for as long
 _TRIAL_S = 60
 _VERDICT_S = 600  # for how long a trial's result is believed
 
@@ -25,6 +26,7 @@ class Autoscaler:
         self._config = config
         self._forecast = Forecast(config)
         self._changed_s = self._held_until_s = now
+        self._shrunk_s = -math.inf
         self._trials: dict[Split, tuple[float, float]] = {}  # the share of requests that missed, and when
         present = count_workers(units)
         self._split = Split(present["prefill"], present["decode"]) if units else Split.of(config)
@@ -51,7 +53,8 @@ class Autoscaler:
         self._hold(now)
 
     def _hold(self, now: float) -> None:
-        self._held_until_s = now + self._config.autoscale.start_up_s + self._config.autoscale.hold_s
+        settings = self._config.autoscale
+        self._held_until_s = max(self._held_until_s, now + settings.start_up_s + settings.hold_s)
 
     def _choose(self, now: float) -> Split:
         config, present = self._config, self._split
@@ -62,8 +65,11 @@ class Autoscaler:
         size = present.devices(config)
         if best.devices(config) > size and use[present] > _GROW_ABOVE:
             self._hold(now)
+            if now - self._shrunk_s < _REGRET_S:
+                self._held_until_s = max(self._held_until_s, now + _REGRET_S)
             return best
         if best.devices(config) < size and use[best] <= _AIM and now >= self._held_until_s:
+            self._shrunk_s = now
             return best
 
         alike = [split for split in use if split.devices(config) == size]

@@ -20,7 +20,7 @@ _TOLERATED = 0.1  # the share of requests that may miss their targets
 _BENEFIT_OF_DOUBT = 10  # requests that are taken to have met them, so that a few misses prove nothing
 _LEAST_FULL = 0.7  # pools that are emptier miss for a reason that more workers would not mend
 _STEADY = 1.05
-_MOST_GROWTH = 2
+_MOST_GROWTH = 1.25  # a burst looks like a trend, and an overshoot is paid for until the hold ends
 
 
 class Forecast:

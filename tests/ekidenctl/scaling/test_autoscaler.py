@@ -84,3 +84,12 @@ def test_an_edit_to_workers_is_obeyed_at_once():
 def test_roles_only_needs_pools_that_can_swap_workers():
     with pytest.raises(ValueError, match="roles_only needs min_workers and max_workers in both pools"):
         Config(decode=RANGE, autoscale={"roles_only": True})
+
+
+def test_a_load_that_comes_and_goes_does_not_make_the_pool_flap(tmp_path):
+    cluster, sizes = cluster_of(tmp_path, prefill=0, decode=RANGE), []
+    for _ in range(3):
+        cluster.ask_steadily(120, 3, 100, 1000)
+        cluster.ask_steadily(200, 0.1, 100, 1000)
+        sizes.append(counts(cluster)[1])
+    assert sizes[0] == 1 < sizes[1]
