@@ -36,7 +36,10 @@ class Container:
         self._env = {"PATH": path, "HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"} | env
         self._env["RESOLV_HOST_CONF"] = os.environ["RESOLV_HOST_CONF"]
         apart = ["unshare", "--pid", "--uts", "--mount-proc", "--kill-child"]
-        self.process = self.exec([*apart, "sh", "-c", 'hostname "$0" && exec "$@"', address, *command])
+        # Two Ray nodes that start at once in one folder take the same name for a socket.
+        own_folder = 'mount --bind "$HOME" "$RAY_TMPDIR" && ' if "RAY_TMPDIR" in env else ""
+        script = f'{own_folder}hostname "$0" && exec "$@"'
+        self.process = self.exec([*apart, "sh", "-c", script, address, *command])
 
     def exec(self, command):
         with self._log.open("a") as log:
