@@ -46,7 +46,7 @@ class Dispatcher:
         self._policy = policy
         self._admission = admission
         self._effects: list[Effect] = []
-        self._legs = Legs(router_id, lambda worker, command: self._effects.append(Send(worker, command)))
+        self._legs = Legs(router_id, self._tell)
         self._flights: dict[int, Flight] = {}
         self._journals: dict[Flight, Journal] = {}
         self._recovery = Recovery(policy)

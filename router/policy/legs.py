@@ -45,7 +45,6 @@ class Legs:
         self.send(leg, Start(request, leg.source, leg.hands_off, leg is flight.held, leg.expected_tokens))
 
     def send(self, leg: Leg, command: Command) -> None:
-        leg.worker.note_sent(command)
         self._send(leg.worker, command)
 
     def cancel(self, leg: Leg | None) -> None:
