@@ -52,9 +52,11 @@ class Autoscaler:
         self._changed_s = now
         self._hold(now)
 
-    def _hold(self, now: float) -> None:
+    def _hold(self, now: float, least_s: float = 0) -> None:
         settings = self._config.autoscale
-        self._held_until_s = max(self._held_until_s, now + settings.start_up_s + settings.hold_s)
+        self._held_until_s = max(
+            self._held_until_s, now + settings.start_up_s + settings.hold_s, now + least_s
+        )
 
     def _choose(self, now: float) -> Split:
         config, present = self._config, self._split
@@ -64,9 +66,7 @@ class Autoscaler:
         best = min(splits, key=lambda split: (max(_AIM, use[split]), split.devices(config), use[split]))
         size = present.devices(config)
         if best.devices(config) > size and use[present] > _GROW_ABOVE:
-            self._hold(now)
-            if now - self._shrunk_s < _REGRET_S:
-                self._held_until_s = max(self._held_until_s, now + _REGRET_S)
+            self._hold(now, _REGRET_S if now - self._shrunk_s < _REGRET_S else 0)
             return best
         if best.devices(config) < size and use[best] <= _AIM and now >= self._held_until_s:
             self._shrunk_s = now
