@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from ekiden.config.schema import Config
 from ekiden.core.messages import Hello, Report
+from ekiden.core.request import Logprobs
 from ekiden.cost.model import PRICES
 from router.generation import Job, JobError, Journey, Progress
 from router.link import Links
@@ -31,6 +32,7 @@ class Mailbox:
         self.close = close
         self._progress: Progress | None = None
         self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
         self._error: JobError | None = None
         self._arrived = asyncio.Event()
 
@@ -40,6 +42,7 @@ class Mailbox:
         else:
             self._progress = news
             self._tokens += news.tokens
+            self._logprobs += news.logprobs
         self._arrived.set()
 
     async def next(self) -> Progress:
@@ -48,8 +51,8 @@ class Mailbox:
                 raise self._error
             self._arrived.clear()
             await self._arrived.wait()
-        progress = self._progress._replace(tokens=self._tokens)
-        self._progress, self._tokens = None, []
+        progress = self._progress._replace(tokens=self._tokens, logprobs=self._logprobs)
+        self._progress, self._tokens, self._logprobs = None, [], []
         return progress
 
 

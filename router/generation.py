@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, Self
 
 from ekiden.config.schema import Slo
-from ekiden.core.request import Sampling, Tokens
+from ekiden.core.hashing import Chain
+from ekiden.core.request import Logprobs, Sampling, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,10 @@ class Job:
     targets: Targets = Targets()
     follows: bool = False  # a later choice of one request, which is admitted or refused with its first
     age_s: float = field(default=0, compare=False)  # since the request arrived, which is when its TTFT began
+    min_tokens: int = 0
+    grammar: str = field(default="", repr=False)  # as in `Request`
+    lasting_tokens: int | None = None  # as in `Request`; None if nothing is known of the next prompt
+    chain: Chain = field(default_factory=Chain, compare=False, repr=False)
 
 
 class Progress(NamedTuple):
@@ -40,6 +45,7 @@ class Progress(NamedTuple):
     cached_tokens: int
     prefill_worker: str
     decode_worker: str
+    logprobs: Sequence[Logprobs] = ()  # one for each token, if the job asks
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@
 A hash so names a page's whole prefix, the weights that computed it and the tenant that owns it.
 """
 
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 from ekiden.core.request import Tokens
@@ -23,3 +24,23 @@ def extend_chain(hashes: list[bytes], seed: bytes, tokens: Tokens, length: int, 
     for start in range(len(hashes) * page_size, length, page_size):
         previous = sha256(previous + tokens[start : min(start + page_size, length)].tobytes()).digest()
         hashes.append(previous)
+
+
+@dataclass(slots=True)
+class Chain:
+    """The hashes of a prompt's whole pages, once they have been needed. A later turn starts from them."""
+
+    seed: bytes = b""
+    page_size: int = 1
+    hashes: list[bytes] = field(default_factory=list)
+
+    def cut(self, tokens: int) -> "Chain":
+        """A copy, for a prompt that begins with the same `tokens` tokens."""
+        return Chain(self.seed, self.page_size, self.hashes[: tokens // self.page_size])
+
+    def of(self, prompt: Tokens, seed: bytes, page_size: int) -> list[bytes]:
+        if (seed, page_size) != (self.seed, self.page_size):
+            self.hashes = []
+            self.seed, self.page_size = seed, page_size
+        extend_chain(self.hashes, seed, prompt, len(prompt) - len(prompt) % page_size, page_size)
+        return self.hashes[:]

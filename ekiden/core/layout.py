@@ -13,14 +13,52 @@ _WINDOW_SHARE = 1 / 32  # of one device's pool, since a frame is whole on every 
 
 
 @dataclass(frozen=True, slots=True)
+class StateLayout:
+    """One sequence's recurrent state. A layer has a matrix for each value head, and its last few inputs."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # how many inputs the convolution looks back on
+    dtype: str  # of the matrices
+    taps_dtype: str
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def bytes(self) -> int:
+        matrices = self.value_heads * self.key_dim * self.value_dim * np.dtype(self.dtype).itemsize
+        return self.layers * (matrices + self.taps * self.channels * np.dtype(self.taps_dtype).itemsize)
+
+
+@dataclass(frozen=True, slots=True)
 class CacheLayout:
-    """What a page holds, whatever the sharding or the kernel that a worker keeps it for."""
+    """What a page holds, whatever the sharding or the kernel that a worker keeps it for.
+
+    A page holds the KV of some tokens, or a piece of a snapshot of recurrent state. So the two share
+    memory as the traffic demands, and one host tier, one lease and one transport serve both.
+    """
 
     layers: int
     kv_heads: int
     head_dim: int
     page_size: int  # tokens
     dtype: str
+    state: StateLayout | None = None
+
+    @property
+    def frame_dtype(self) -> str:
+        """Frames are plain bits, so that nothing on their way takes a snapshot's bytes for numbers."""
+        return f"uint{8 * np.dtype(self.dtype).itemsize}"
+
+    @property
+    def snapshot_pages(self) -> int:
+        return -(-self.state.bytes // self.page_bytes) if self.state else 0
 
     def frame_shape(self, pages: int) -> tuple[int, ...]:
         """The array in which pages leave and enter a runner. The axis of 2 is keys, then values."""

@@ -23,7 +23,7 @@ from enum import IntEnum
 from operator import add
 from typing import NamedTuple, TypeAlias
 
-from ekiden.core.request import Pace, Request
+from ekiden.core.request import Logprobs, Pace, Request
 from ekiden.core.runner import RunnerInfo
 from ekiden.core.settings import RoleName
 from ekiden.cost.model import Costs, StepCosts
@@ -124,6 +124,7 @@ class Output(NamedTuple):
     status: Status = Status.RUNNING
     cached_tokens: int = 0
     error: str = ""
+    logprobs: Sequence[Logprobs] = ()  # one for each token, if the request asks
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The device, as the worker loop sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -16,7 +16,7 @@ Pending: TypeAlias = Callable[[], T]
 
 
 class Frame(Protocol):
-    """A copy of some pages, in `CacheLayout.frame_shape`, on a device or on the host."""
+    """A copy of some pages, in the layout's `frame_shape` and `frame_dtype`, on a device or on the host."""
 
     def __array__(self) -> NDArray[Any]: ...
 
@@ -34,14 +34,18 @@ class ModelIdentity:
 class RunnerInfo:
     identity: ModelIdentity
     limits: Limits
-    pages: int  # the scheduler may use ids 0 to pages - 1
+    pages: int  # the scheduler may use ids 0 to pages - 1; a multiple of the ranks
     host_pages: int = 0  # the size of the host-memory tier
     page_share: float = 1  # the part of each page that one device holds
 
     @property
+    def rank_pages(self) -> int:
+        return self.pages // self.limits.ranks
+
+    @property
     def window_frames(self) -> int:
         return self.identity.layout.frames_in_flight(
-            self.limits.max_step_tokens, self.pages * self.page_share
+            self.limits.max_step_tokens, self.rank_pages * self.page_share
         )
 
 
@@ -61,7 +65,14 @@ class Runner(Protocol):
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]: ...
 
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        """Let the last plan draw, if it has constrained spans. This comes before the next plan.
+
+        A mask depends on the token before, which may have been unknown when the plan was submitted.
+        There is one for each such span's slot: a bit for each token, lowest first, in whole 32-bit words.
+        """
+
     def read_pages(self, pages: Sequence[int]) -> Frame:
-        """Copy out as many pages as one of the layout's `frame_sizes`."""
+        """Copy out as many pages as one of the layout's `frame_sizes`, of any ranks."""
 
     def write_pages(self, pages: Sequence[int], frame: Frame) -> Pending[object]: ...

@@ -1,11 +1,11 @@
 """The core messages, to and from protobuf."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TypeVar, cast
 
 from ekiden.core.hashing import HASH_BYTES
-from ekiden.core.layout import CacheLayout
+from ekiden.core.layout import CacheLayout, StateLayout
 from ekiden.core.messages import (
     CacheChanges,
     Cancel,
@@ -24,7 +24,7 @@ from ekiden.core.messages import (
     Status,
     Tally,
 )
-from ekiden.core.request import Pace, Request, Sampling, token_array
+from ekiden.core.request import Logprobs, Pace, Request, Sampling, token_array
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits
@@ -68,7 +68,9 @@ def encode_hello(hello: Hello) -> pb.News:
 
 
 def decode_hello(hello: pb.Hello) -> Hello:
-    identity = ModelIdentity(hello.weights, hello.vocab_size, _copy(CacheLayout, hello.layout))
+    state = _copy(StateLayout, hello.layout.state) if hello.layout.HasField("state") else None
+    layout = replace(_copy(CacheLayout, hello.layout), state=state)
+    identity = ModelIdentity(hello.weights, hello.vocab_size, layout)
     info = RunnerInfo(identity, _copy(Limits, hello.limits), hello.pages, hello.host_pages)
     costs = Costs(_copy(StepCosts, hello.step_costs), Links(*(_copy(Link, link) for link in hello.links)))
     return Hello(hello.id, hello.epoch, hello.group, cast(RoleName, hello.role), hello.pid, info, costs)
@@ -83,7 +85,7 @@ def encode_report(report: Report) -> pb.News:
             role=report.role,
             costs=pb.StepCosts(**report.costs._asdict()),
             prefill_busy_s=report.prefill_busy_s,
-            outputs=[pb.Output(**output._asdict()) for output in report.outputs],
+            outputs=map(_encode_output, report.outputs),
             device=_encode_changes(report.device),
             host=_encode_changes(report.host),
             compilations=report.compilations,
@@ -102,7 +104,7 @@ def decode_report(report: pb.Report) -> Report:
         cast(RoleName, report.role),
         _copy(StepCosts, report.costs),
         report.prefill_busy_s,
-        [Output(o.id, o.tokens[:], Status(o.status), o.cached_tokens, o.error) for o in report.outputs],
+        list(map(_decode_output, report.outputs)),
         _decode_changes(report.device),
         _decode_changes(report.host),
         report.compilations,
@@ -112,13 +114,38 @@ def decode_report(report: pb.Report) -> Report:
     )
 
 
+def encode_sampling(sampling: Sampling) -> pb.Sampling:
+    fields = {name: getattr(sampling, name) for name in Sampling.__annotations__}
+    return pb.Sampling(**fields | {"logit_bias": dict(sampling.logit_bias)})
+
+
+def decode_sampling(message: pb.Sampling) -> Sampling:
+    return replace(
+        _copy(Sampling, message),
+        logit_bias=tuple(sorted(message.logit_bias.items())),
+        top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
+    )
+
+
+def _encode_output(output: Output) -> pb.Output:
+    logprobs = [pb.Logprobs(**one._asdict()) for one in output.logprobs]
+    return pb.Output(**output._asdict() | {"logprobs": logprobs})
+
+
+def _decode_output(output: pb.Output) -> Output:
+    logprobs = [Logprobs(one.chosen, one.top_tokens[:], one.top[:]) for one in output.logprobs]
+    return Output(
+        output.id, output.tokens[:], Status(output.status), output.cached_tokens, output.error, logprobs
+    )
+
+
 def _encode_command(command: Command) -> pb.Command:
     match command:
         case Start(request, source, hand_off, held, expected_tokens):
             start = pb.Start(
                 tokens=request.tokens.tobytes(),
                 max_length=request.max_length,
-                sampling=pb.Sampling(**asdict(request.sampling)),
+                sampling=encode_sampling(request.sampling),
                 stop_tokens=request.stop_tokens,
                 hash_seed=request.hash_seed,
                 page_hashes=b"".join(request.page_hashes),
@@ -127,6 +154,9 @@ def _encode_command(command: Command) -> pb.Command:
                 held=held,
                 expected_tokens=expected_tokens,
                 pace=pb.Pace(**asdict(request.pace)),
+                min_length=request.min_length,
+                grammar=request.grammar,
+                lasting_tokens=request.lasting_tokens,
             )
             return pb.Command(id=request.id, start=start)
         case Resume():
@@ -156,11 +186,14 @@ def _decode_command(command: pb.Command) -> Command:
                 command.id,
                 token_array(start.tokens),
                 start.max_length,
-                _copy(Sampling, start.sampling),
+                decode_sampling(start.sampling),
                 frozenset(start.stop_tokens),
                 start.hash_seed,
                 tuple(split_hashes(start.page_hashes)),
                 _copy(Pace, start.pace),
+                start.min_length,
+                start.grammar,
+                start.lasting_tokens,
             )
             return Start(request, _decode_source(start), start.hand_off, start.held, start.expected_tokens)
         case "resume":

@@ -77,7 +77,7 @@ class Packer:
         if plan.steps > 1 and any(span.length != 1 or span.sampling is None for span in spans):
             raise ValueError("In a plan of several steps, every span must sample and be one token long.")
         _check_ids("slot", [span.slot for span in spans], self.info.limits.max_sequences)
-        shape = smallest_shape(self.shapes, self.info.limits, sum(span.length for span in spans), len(spans))
+        shape = smallest_shape(self.shapes, self.info.limits, spans)
         steps: list[PackedStep] = []
         for _ in range(plan.steps):
             if steps:

@@ -18,5 +18,5 @@ def work_of(plan: StepPlan, shapes: Sequence[StepShape], limits: Limits) -> Work
             tokens += span.length
             pairs += attention_pairs(span.start, span.length)
     if tokens:
-        tokens = smallest_shape(shapes, limits, streams + tokens, len(plan.spans)).tokens - streams
+        tokens = smallest_shape(shapes, limits, plan.spans).tokens - streams
     return Work(streams, tokens, context, pairs)

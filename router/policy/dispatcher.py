@@ -209,7 +209,12 @@ class Dispatcher:
             decoder = flight.running or flight.held or leg
             finish = _FINISHES.get(status)
             progress = Progress(
-                output.tokens, finish, flight.cached_tokens, flight.prefill_worker, decoder.worker.id
+                output.tokens,
+                finish,
+                flight.cached_tokens,
+                flight.prefill_worker,
+                decoder.worker.id,
+                output.logprobs,
             )
             self._effects.append(Reply(flight.key, progress))
             if finish:

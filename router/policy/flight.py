@@ -49,7 +49,7 @@ class Flight:
         self.cached_tokens = 0
         self.prefill_worker = ""
         self._seed = hash_seed(identity, job.tenant)
-        self._hashes: list[bytes] = []
+        self._hashes = job.chain.of(job.prompt, self._seed, self.page_size)
 
     @property
     def generated(self) -> int:
@@ -79,7 +79,17 @@ class Flight:
         tokens = self.tokens[:] if self.generated else job.prompt
         max_length = len(job.prompt) + job.max_tokens
         return Request(
-            leg_id, tokens, max_length, job.sampling, job.stop_tokens, self._seed, hashes, self.pace(now)
+            leg_id,
+            tokens,
+            max_length,
+            job.sampling,
+            job.stop_tokens,
+            self._seed,
+            hashes,
+            self.pace(now),
+            min_length=len(job.prompt) + job.min_tokens,
+            grammar=job.grammar,
+            lasting_tokens=len(job.prompt) if job.lasting_tokens is None else job.lasting_tokens,
         )
 
     def forget(self, leg: Leg) -> None:
