@@ -6,7 +6,6 @@ from dataclasses import replace
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Compiled
 
 from ekiden.config.sizes import engine_sizes
 from ekiden.core.runner import ModelIdentity, RunnerInfo
@@ -21,7 +20,7 @@ from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
 from ekiden.ops.attention_check import check_kernel
 from ekiden.runner import sizing
-from ekiden.runner.compiler import Compiler, use_cache
+from ekiden.runner.compiler import Compiler, use_cache, working_bytes
 from ekiden.runner.jax_runner import Executables, JaxRunner
 from ekiden.runner.memory import GIB, return_free_heap
 from ekiden.runner.programs import Programs
@@ -47,18 +46,18 @@ def build_runner(
 
     use_cache(settings.compile_cache)
     check_kernel(programs.attention, split.spec.heads // split.devices, mesh.local_devices[0])
-    batches = sorted({shape.sequences for shape in steps})
-    compiler = Compiler(1 + len(steps) + len(batches) + 2 * len(layout.frame_sizes), progress)
+    sampling, batches = programs.sampling, sorted({shape.sequences for shape in steps})
+    compiler = Compiler(1 + len(steps) + sampling.count(batches) + 2 * len(layout.frame_sizes), progress)
 
     # The pool's size is compiled into a step, and the step's needs decide the pool's size. So the
     # largest step is compiled for a pool that ignores them, and again if the pool then has to shrink.
     budget = sizing.measure_budget(settings, programs, devices)
     trial = sizing.fit_pool(settings, programs, budget)
-    largest = compiler.compile(trial.forward, steps[-1]), compiler.compile(trial.sample, batches[-1])
-    budget = replace(budget, step_bytes=sum(map(_working_bytes, largest)))
+    step_bytes = working_bytes(compiler.compile(trial.forward, steps[-1]))
+    budget = replace(budget, step_bytes=step_bytes + sampling.device_bytes(compiler, batches[-1]))
     programs = sizing.fit_pool(settings, trial, budget)
     if programs is not trial:
-        compiler.expect(len(largest))
+        compiler.expect(1)
     progress(budget.describe(programs.pages))
     if (max_context := programs.limits.max_context) < limits.max_context:
         progress(f"max_context is lowered to {max_context}, which is all that the KV cache holds")
@@ -66,7 +65,7 @@ def build_runner(
     executables = Executables(
         allocate=compiler.compile(programs.allocate),
         forward={shape: compiler.compile(programs.forward, shape) for shape in steps},
-        sample={rows: compiler.compile(programs.sample, rows) for rows in batches},
+        sampling=sampling.compile(compiler, batches),
         read={pages: compiler.compile(programs.read, pages) for pages in layout.frame_sizes},
         write={pages: compiler.compile(programs.write, pages) for pages in layout.frame_sizes},
         frame_sharding=NamedSharding(mesh, PartitionSpec()),
@@ -80,10 +79,3 @@ def build_runner(
     runner.warm_up()
     return_free_heap()
     return runner
-
-
-def _working_bytes(program: Compiled) -> int:
-    """Temporaries, and outputs twice over: the next step is launched while the last one runs."""
-    memory = program.memory_analysis()
-    assert memory is not None
-    return int(memory.temp_size_in_bytes + 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes))

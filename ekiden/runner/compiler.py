@@ -63,3 +63,10 @@ class Compiler:
             self._done[lower, sizes] = lower(*sizes).compile()
             self._progress(f"compiled {len(self._done)} of {self._expected} programs")
         return self._done[lower, sizes]
+
+
+def working_bytes(program: Compiled) -> int:
+    """Temporaries, and outputs twice over: the next step is launched while the last one runs."""
+    memory = program.memory_analysis()
+    assert memory is not None
+    return int(memory.temp_size_in_bytes + 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes))

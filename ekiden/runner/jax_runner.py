@@ -13,6 +13,8 @@ from ekiden.core.step import StepPlan, StepResult, StepShape
 from ekiden.models.weights import Model
 from ekiden.runner.compiler import count_compilations
 from ekiden.runner.packing import PackedStep, Packer
+from ekiden.runner.sampling.programs import SamplingExecutables
+from ekiden.runner.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +23,7 @@ class Executables:
 
     allocate: Compiled
     forward: Mapping[StepShape, Compiled]
-    sample: Mapping[int, Compiled]  # by sequences
+    sampling: SamplingExecutables
     read: Mapping[int, Compiled]  # by pages
     write: Mapping[int, Compiled]
     frame_sharding: NamedSharding
@@ -35,7 +37,8 @@ class JaxRunner:
         self._model = model
         self._run = executables
         self.packer = Packer(info, sorted(executables.forward))
-        self._pools, self._last_tokens = executables.allocate()
+        self._pools = executables.allocate()
+        self._sampler = Sampler(info, executables.sampling)
 
     @property
     def info(self) -> RunnerInfo:
@@ -46,35 +49,24 @@ class JaxRunner:
         return count_compilations()
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
-        outputs = [self.launch(step) for step in self.packer.pack(plan)]
-        samples = [span.sampling is not None for span in plan.spans]
+        steps = self.packer.pack(plan)
+        return self._sampler.submit(plan, steps[0].rows, lambda index: self.forward(steps[index]))
 
-        def result() -> StepResult:
-            rows = np.stack([np.asarray(tokens) for tokens in outputs], axis=1).tolist()
-            return StepResult([row if sampled else () for row, sampled in zip(rows, samples, strict=False)])
-
-        return result
-
-    def launch(self, step: PackedStep) -> jax.Array:
-        """Start one step. Gives a token for each row, of which only the sampling spans' mean anything."""
-        choose = self._run.sample[step.shape.sequences]
-        tokens: jax.Array
-        tokens, self._last_tokens = choose(self.forward(step), self._last_tokens, step.draws)
-        tokens.copy_to_host_async()
-        return tokens
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        self._sampler.constrain(masks)
 
     def forward(self, step: PackedStep) -> jax.Array:
-        """The first half of `launch`: write the step's KV and give its logits, a row for each span."""
+        """Write the step's KV and give its logits, a row for each span."""
         logits: jax.Array
         logits, self._pools = self._run.forward[step.shape](
-            self._model, self._pools, self._last_tokens, step.batch
+            self._model, self._pools, self._sampler.last_tokens, step.batch
         )
         return logits
 
     def warm_up(self) -> None:
         """Run every program once, so that no request pays for a first launch. No page changes."""
         for shape in self._run.forward:
-            self.launch(self.packer.idle(shape)).block_until_ready()
+            self._sampler.warm_up(self.forward(self.packer.idle(shape)))
         for size in self._run.read:
             self.write_pages([0] * size, np.asarray(self.read_pages([0] * size)))()
 

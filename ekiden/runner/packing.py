@@ -1,4 +1,4 @@
-"""From a plan to the two int32 arrays that a step reads, and back to named fields on the device."""
+"""From a plan to the int32 array that a forward pass reads, and back to named fields on the device."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,30 +8,14 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpy.typing import NDArray
 
-from ekiden.core.request import Sampling
 from ekiden.core.runner import RunnerInfo
 from ekiden.core.step import Limits, Span, StepPlan, StepShape, smallest_shape
 from ekiden.ops.batch import Batch
-from ekiden.ops.sampling import Draws
 
 Ints: TypeAlias = NDArray[np.int32]
 Buffer = TypeVar("Buffer", Ints, jax.Array)
-
-DRAW_WORDS = 7
-_DRAW = np.dtype(
-    [
-        ("slot", "i4"),
-        ("position", "i4"),
-        ("top_k", "i4"),
-        ("temperature", "f4"),
-        ("top_p", "f4"),
-        ("seed", "<u8"),
-    ]
-)
-_MAX_TEMPERATURE = 1e30  # fits a float32
 
 
 class PackedStep(NamedTuple):
@@ -39,7 +23,7 @@ class PackedStep(NamedTuple):
 
     shape: StepShape
     batch: Ints
-    draws: Ints  # [S, DRAW_WORDS]
+    rows: Sequence[int]  # of the logits, for each of the plan's spans
 
 
 def batch_words(shape: StepShape, table_pages: int) -> int:
@@ -54,13 +38,6 @@ def unpack_batch(
     if shape.decodes_only(limits):
         spans = decodes
     return tokens, Batch(positions, kv_lens, cu_q_lens, page_table, decodes, spans)
-
-
-def unpack_draws(words: jax.Array) -> tuple[jax.Array, Draws]:
-    """Each row's slot, and its draw. A row that does not sample has a slot past the last."""
-    temperature, top_p = lax.bitcast_convert_type(words[:, 3:5], jnp.float32).T
-    seed = lax.bitcast_convert_type(words[:, 5:], jnp.uint32)
-    return words[:, 0], Draws(temperature, top_p, words[:, 2], seed, words[:, 1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +59,12 @@ class Packer:
         for _ in range(plan.steps):
             if steps:
                 spans = [span._replace(start=span.start + 1, tokens=None) for span in spans]
-            steps.append(PackedStep(shape, self._batch(spans, shape), self._draws(spans, shape)))
+            steps.append(PackedStep(shape, self._batch(spans, shape), range(len(spans))))
         return steps
 
     def idle(self, shape: StepShape) -> PackedStep:
         """A step that is all padding."""
-        return PackedStep(shape, self._padding(shape), self._draws([], shape))
+        return PackedStep(shape, self._padding(shape), ())
 
     def page_ids(self, pages: Sequence[int]) -> Ints:
         if len(pages) not in (sizes := self.info.identity.layout.frame_sizes):
@@ -140,23 +117,6 @@ class Packer:
                 _check_ids("token", span.tokens, self.info.identity.vocab_size)
                 tokens.extend(span.tokens)
         return tokens
-
-    def _draws(self, spans: Sequence[Span], shape: StepShape) -> Ints:
-        idle = (self.info.limits.max_sequences, 0, 0, 0.0, 1.0, 0)
-        rows = [
-            idle
-            if span.sampling is None
-            else (span.slot, span.start + span.length, *self._knobs(span.sampling))
-            for span in spans
-        ]
-        rows += [idle] * (shape.sequences - len(spans))
-        return np.array(rows, _DRAW).view(np.int32).reshape(-1, DRAW_WORDS)
-
-    def _knobs(self, sampling: Sampling) -> tuple[int, float, float, int]:
-        if sampling.temperature <= 0:
-            return 0, 0.0, 1.0, 0
-        top_k = min(sampling.top_k, self.info.identity.vocab_size)
-        return top_k, min(sampling.temperature, _MAX_TEMPERATURE), sampling.top_p, sampling.seed
 
 
 def _field_sizes(shape: StepShape) -> Iterable[int]:

@@ -1,6 +1,5 @@
 """The programs that a runner launches, lowered from shapes alone: nothing here allocates."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
@@ -20,11 +19,11 @@ from ekiden.models.split import Split
 from ekiden.models.transformer import Pools, Transformer
 from ekiden.models.weights import Model, describe
 from ekiden.ops.attention import Attention, choose_attention
-from ekiden.ops.sampling import sample
 from ekiden.runner import cpu_options
-from ekiden.runner.packing import DRAW_WORDS, batch_words, unpack_batch, unpack_draws
+from ekiden.runner.lowering import WHOLE, Lowering
+from ekiden.runner.packing import batch_words, unpack_batch
+from ekiden.runner.sampling.programs import SamplingPrograms
 
-_WHOLE = P()
 # Every device has all pages of its own heads. The devices' pools are stacked along the first axis.
 _POOL = P(MESH_AXIS)
 # Frames are whole on every device, so moving one between meshes needs no program of its own.
@@ -47,20 +46,28 @@ class Programs:
     @cached_property
     def attention(self) -> Attention[Any]:
         local = replace(self.layout, kv_heads=self.split.local_kv_heads)
-        return choose_attention(self._chip.device_kind, self.kernels, local)
+        return choose_attention(self.lowering.chip.device_kind, self.kernels, local)
 
     @property
     def platform(self) -> str:
-        return str(self._chip.platform)
+        return self.lowering.platform
+
+    @property
+    def lowering(self) -> Lowering:
+        return Lowering(self.mesh, exact=self.layout.dtype == "float32")
+
+    @property
+    def sampling(self) -> SamplingPrograms:
+        return SamplingPrograms(self.lowering, self.split.spec.vocab_size, self.limits.max_sequences)
 
     def allocate(self) -> Lowered:
-        """() -> (pools, the last token sampled in each slot)"""
+        """() -> pools"""
 
-        def allocate() -> tuple[Pools, jax.Array]:
+        def allocate() -> Pools:
             pool = jnp.zeros(self.attention.pool_shape(self.pages), self.layout.dtype)
-            return (pool,) * self.layout.layers, jnp.zeros(self.limits.max_sequences, jnp.int32)
+            return (pool,) * self.layout.layers
 
-        return self._lower(allocate, (), (_POOL, _WHOLE))
+        return self.lowering.lower(allocate, (), _POOL)
 
     def forward(self, shape: StepShape) -> Lowered:
         """(weights, pools, last tokens, packed batch) -> (logits, pools)"""
@@ -72,28 +79,15 @@ class Programs:
             return transformer(model, pools, *unpack_batch(words, shape, self.limits, last_tokens))
 
         model = jax.tree.map(
-            lambda weight: self._array(
+            lambda weight: self.lowering.array(
                 weight.shape(self.split), weight.dtype or self.layout.dtype, weight.partition
             ),
             describe(self.split.spec, self.narrow),
         )
-        words = self._array((batch_words(shape, self.layout.pages_for(self.limits.max_context)),))
+        words = self.lowering.array((batch_words(shape, self.layout.pages_for(self.limits.max_context)),))
         arguments = model, self._pools, self._last_tokens, words
         on_cpu = cpu_options.for_step(shape.tokens, self.layout.dtype)
-        return self._lower(forward, arguments, (_WHOLE, _POOL), "pools", on_cpu=on_cpu)
-
-    def sample(self, sequences: int) -> Lowered:
-        """(logits, last tokens, packed draws) -> (tokens, last tokens)"""
-
-        def choose(
-            logits: jax.Array, last_tokens: jax.Array, words: jax.Array
-        ) -> tuple[jax.Array, jax.Array]:
-            slots, draws = unpack_draws(words)
-            tokens = sample(logits, draws)
-            return tokens, last_tokens.at[slots].set(tokens, mode="drop")
-
-        logits = self._array((sequences, self.split.spec.vocab_size), "float32")
-        return self._lower(choose, (logits, self._last_tokens, self._array((sequences, DRAW_WORDS))), _WHOLE)
+        return self.lowering.lower(forward, arguments, (WHOLE, _POOL), "pools", on_cpu=on_cpu)
 
     def read(self, pages: int) -> Lowered:
         """(pools, page ids) -> frame"""
@@ -105,7 +99,7 @@ class Programs:
             every = join_shares(local, _FRAME_HEAD_AXIS)
             return lax.slice_in_dim(every, 0, None, self.split.kv_copies, _FRAME_HEAD_AXIS)
 
-        return self._lower(read, (self._pools, self._array((pages,))), _WHOLE)
+        return self.lowering.lower(read, (self._pools, self.lowering.array((pages,))), WHOLE)
 
     def write(self, pages: int) -> Lowered:
         """(pools, page ids, frame) -> (pools, a scalar to wait for, since the pools are donated on)"""
@@ -126,12 +120,10 @@ class Programs:
 
             return lax.fori_loop(0, pages, write_page, pools), ids[0]
 
-        frame = self._array(self.layout.frame_shape(pages), self.layout.dtype)
-        return self._lower(write, (self._pools, self._array((pages,)), frame), (_POOL, _WHOLE), "pools")
-
-    @property
-    def _chip(self) -> Any:
-        return self.mesh.abstract_mesh.abstract_device
+        frame = self.lowering.array(self.layout.frame_shape(pages), self.layout.dtype)
+        return self.lowering.lower(
+            write, (self._pools, self.lowering.array((pages,)), frame), (_POOL, WHOLE), "pools"
+        )
 
     @property
     def _page_axis(self) -> int:
@@ -141,35 +133,9 @@ class Programs:
     def _pools(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         first, *others = self.attention.pool_shape(self.pages)
         return (
-            self._array((self.split.devices * first, *others), self.layout.dtype, _POOL),
+            self.lowering.array((self.split.devices * first, *others), self.layout.dtype, _POOL),
         ) * self.layout.layers
 
     @property
     def _last_tokens(self) -> jax.ShapeDtypeStruct:
-        return self._array((self.limits.max_sequences,))
-
-    def _array(
-        self, shape: tuple[int, ...], dtype: str = "int32", partition: P = _WHOLE
-    ) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, partition))
-
-    def _lower(
-        self,
-        local: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        out: Any,
-        *donated: str,
-        on_cpu: cpu_options.Options = cpu_options.PLAIN,
-    ) -> Lowered:
-        """`local` is what one device does with its shares of the arguments."""
-        partitions = jax.tree.map(lambda argument: argument.sharding.spec, arguments)
-        spread = jax.shard_map(local, mesh=self.mesh, in_specs=partitions, out_specs=out, check_vma=False)
-        shardings = jax.tree.map(lambda partition: NamedSharding(self.mesh, partition), out)
-        # Accelerators round float32 products to fewer bits unless they are told not to.
-        with jax.default_matmul_precision("highest" if self.layout.dtype == "float32" else "default"):
-            options = on_cpu if self.platform == "cpu" else None
-            jitted = jax.jit(
-                spread, out_shardings=shardings, donate_argnames=donated, compiler_options=options
-            )
-            lowered: Lowered = jitted.trace(*arguments).lower(lowering_platforms=(self.platform,))
-        return lowered
+        return self.lowering.array((self.limits.max_sequences,))

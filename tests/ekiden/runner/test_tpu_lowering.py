@@ -89,7 +89,7 @@ def test_other_sizes_lower(changes, options, shape):
 def test_the_sampler_and_the_page_copies_lower(chip, devices, kernels):
     with programs_on(chip, devices, kernels) as programs:
         pages = programs.layout.frame_sizes[-1]
-        assert programs.sample(LARGEST.sequences).out_info[0].shape == (LARGEST.sequences,)
-        assert len(programs.allocate().out_info[0]) == QWEN3_8B.layers
+        assert programs.sampling.draw(LARGEST.sequences).out_info[0].shape == (LARGEST.sequences,)
+        assert len(programs.allocate().out_info) == QWEN3_8B.layers
         assert programs.read(pages).out_info.shape == programs.layout.frame_shape(pages)
         assert donated(programs.write(pages)) == QWEN3_8B.layers
