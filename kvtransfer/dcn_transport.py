@@ -24,7 +24,7 @@ from ekiden.core.errors import EkidenError, TransferError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.messages import Source
 from ekiden.core.runner import Frame, Runner
-from ekiden.multihost.collectives import bits_of, on_device
+from ekiden.multihost.collectives import on_device
 from ekiden.rpc import pages_pb2, pages_pb2_grpc
 from ekiden.rpc.channels import join_address
 from ekiden.worker.transport import Peer
@@ -40,7 +40,7 @@ _POLL_S = 0.001  # a thread that waited instead could not be got back from a sta
 @jax.jit
 def checksum(frame: jax.Array) -> jax.Array:
     """Each element is weighted by an odd number that follows from its place, so any one change shows."""
-    bits = bits_of(frame).reshape(-1).astype(jnp.uint32)
+    bits = frame.reshape(-1).astype(jnp.uint32)
     return jnp.sum(bits * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1))
 
 
@@ -135,7 +135,9 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
             jax.sharding.make_single_device_sharding(self._device),
         )
         shapes = [
-            jax.ShapeDtypeStruct(self._layout.frame_shape(pages), self._layout.dtype, sharding=sharding),
+            jax.ShapeDtypeStruct(
+                self._layout.frame_shape(pages), self._layout.frame_dtype, sharding=sharding
+            ),
             jax.ShapeDtypeStruct((), jnp.uint32, sharding=sharding),
         ]
         try:
@@ -158,8 +160,9 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
     async def _try_out(self, runner: Runner) -> None:
         """Pull a frame of each size from ourselves, which also compiles all that a pull needs."""
         for size in self._layout.frame_sizes:
-            sample = np.random.default_rng(size).random(self._layout.frame_shape(size), np.float32)
-            for frame in (sample.astype(self._layout.dtype), runner.read_pages([0] * size)):
+            bits = np.random.default_rng(size).bytes(size * self._layout.page_bytes)
+            sample = np.frombuffer(bits, self._layout.frame_dtype).reshape(self._layout.frame_shape(size))
+            for frame in (sample, runner.read_pages([0] * size)):
                 await self._collect(await self._display(frame), size)
 
     def _deadline(self) -> datetime:

@@ -7,10 +7,30 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ekiden.config.access import Access
 from ekiden.config.fields import Count, NotNegative, Positive, Rate, Section, Text
-from ekiden.core.errors import EkidenError
-from ekiden.core.settings import ROLES, Dtype, EngineSettings, Hardware, Kernels, RoleName
+from ekiden.core.settings import (
+    ROLES,
+    Dtype,
+    EngineSettings,
+    Hardware,
+    Kernels,
+    KvDtype,
+    Quantization,
+    RoleName,
+    StateDtype,
+)
 
 BUILT_IN_CLASSES = ("default", "batch")
+# The keys outside the pools that shape an engine's programs.
+ENGINE_KEYS = {
+    "hardware",
+    "kernels",
+    "dtype",
+    "quantization",
+    "kv_dtype",
+    "state_dtype",
+    "max_context",
+    "page_size",
+}
 
 _PORTS_PER_HOST = 8  # no host has more chips
 _WORKER_PORT_OFFSETS: dict[RoleName, int] = {"prefill": 100, "decode": 200}
@@ -22,6 +42,8 @@ class Pool(Section):
     max_workers: int | None = Field(default=None, ge=0, le=4096)
     node_resource: Text | None = None
     tensor_parallel: int = Field(default=1, ge=1, le=4096)
+    data_parallel: int = Field(default=1, ge=1, le=4096)
+    expert_parallel: int | None = Field(default=None, ge=1, le=4096)
     max_sequences: int | None = Field(default=None, ge=1, le=4096)
     max_step_tokens: int | None = Field(default=None, ge=1, le=1 << 17)
     kv_cache_gib: Positive | None = None
@@ -29,8 +51,17 @@ class Pool(Section):
 
     @model_validator(mode="after")
     def _a_step_holds_every_sequence(self) -> Self:
-        if self.max_sequences and self.max_step_tokens and self.max_sequences > self.max_step_tokens:
-            raise ValueError("max_step_tokens must be at least max_sequences")
+        rank_sequences, rest = divmod(self.max_sequences or 0, self.data_parallel)
+        if rest:
+            raise ValueError("max_sequences must be a multiple of data_parallel")
+        if self.max_step_tokens and rank_sequences > self.max_step_tokens:
+            raise ValueError("max_step_tokens must be at least max_sequences / data_parallel")
+        return self
+
+    @model_validator(mode="after")
+    def _experts_share_the_devices(self) -> Self:
+        if self.devices % (self.expert_parallel or 1):
+            raise ValueError("expert_parallel must divide tensor_parallel times data_parallel")
         return self
 
     @model_validator(mode="after")
@@ -38,6 +69,11 @@ class Pool(Section):
         if not self.fewest <= self.workers <= self.most:
             raise ValueError("workers must be from min_workers to max_workers")
         return self
+
+    @property
+    def devices(self) -> int:
+        """Of one worker."""
+        return self.tensor_parallel * self.data_parallel
 
     @property
     def fewest(self) -> int:
@@ -108,8 +144,9 @@ class Config(Access):
     devices_per_host: int | None = Field(default=None, ge=1, le=4096)
     kernels: Kernels = "auto"
     dtype: Dtype = "auto"
-    quantization: Literal["auto", "fp8", "int8"] = "auto"
-    kv_dtype: Literal["auto", "fp8"] = "auto"
+    quantization: Quantization = "auto"
+    kv_dtype: KvDtype = "auto"
+    state_dtype: StateDtype = "auto"
     speculation: Literal["auto", "none"] = "auto"
     max_context: int | None = Field(default=None, ge=2, le=1 << 24)
     page_size: int | None = Field(default=None, ge=1, le=4096)
@@ -217,15 +254,6 @@ class Config(Access):
         no_range = {"min_workers": None, "max_workers": None}
         return self.model_copy(update={role: self.pool(role).model_copy(update=no_range) for role in ROLES})
 
-    def check_runner(self) -> None:
-        """Some keys only describe a model to the cost model, so far."""
-        for key in ("quantization", "kv_dtype"):
-            if self.runner == "jax" and (value := getattr(self, key)) != "auto":
-                raise EkidenError(
-                    f"`{key}: {value}` is supported by `simulate`, `plan` and `runner: timed`, "
-                    f"but not by the real model. Set `{key}: auto`."
-                )
-
     def port_by_hand(self, role: RoleName) -> int:
         """Where a worker that was started by hand listens, and where a router looks, by default."""
         return (self.port + _WORKER_PORT_OFFSETS[role]) % 65536
@@ -235,7 +263,7 @@ class Config(Access):
 
     def engine_settings(self, role: RoleName, engines_on_host: int) -> EngineSettings:
         return EngineSettings(
-            **self.model_dump(include={"model", "hardware", "kernels", "dtype", "max_context", "page_size"}),
+            **self.model_dump(include={"model", *ENGINE_KEYS}),
             **self.pool(role).engine(),
             compile_cache=str(Path(self.compile_cache).expanduser()),
             engines_on_host=engines_on_host,

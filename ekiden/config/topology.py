@@ -67,7 +67,7 @@ class Group:
 
 def plan_groups(config: Config) -> list[Group]:
     pools = [
-        [Member(f"{role}-{index}", role, pool.tensor_parallel) for index in range(pool.workers)]
+        [Member(f"{role}-{index}", role, pool.devices) for index in range(pool.workers)]
         for role, pool in zip(ROLES, map(config.pool, ROLES), strict=True)
     ]
     if config.kv_transfer != "ici":
@@ -90,7 +90,7 @@ def form_group(config: Config, members: Sequence[Member]) -> Group:
     if obstacle := (chip and _chip_obstacle(group, per_host, chip)) or _host_obstacle(group, per_host):
         sizes = " + ".join(str(member.devices) for member in members)
         raise EkidenError(
-            f"Cannot place {group.name} (tensor_parallel {sizes}, hardware {config.hardware}): {obstacle}."
+            f"Cannot place {group.name} ({sizes} devices, hardware {config.hardware}): {obstacle}."
         )
     return whole if config.runner == "timed" else group  # with no chips, one process serves
 

@@ -6,6 +6,9 @@ from typing import Literal, TypeAlias
 Hardware: TypeAlias = Literal["auto", "cpu", "gpu", "tpu-v5e", "tpu-v6e", "tpu-v7"]
 Kernels: TypeAlias = Literal["auto", "xla"]
 Dtype: TypeAlias = Literal["auto", "float32", "bfloat16"]
+Quantization: TypeAlias = Literal["auto", "fp8", "int8"]
+KvDtype: TypeAlias = Literal["auto", "fp8"]
+StateDtype: TypeAlias = Literal["auto", "bfloat16"]
 RoleName: TypeAlias = Literal["prefill", "decode"]
 
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
@@ -19,7 +22,12 @@ class EngineSettings:
     hardware: Hardware = "auto"
     kernels: Kernels = "auto"
     dtype: Dtype = "auto"
-    tensor_parallel: int = 1
+    quantization: Quantization = "auto"
+    kv_dtype: KvDtype = "auto"
+    state_dtype: StateDtype = "auto"
+    tensor_parallel: int = 1  # the devices of one rank
+    data_parallel: int = 1  # ranks
+    expert_parallel: int | None = None
     max_context: int | None = None
     page_size: int | None = None
     max_sequences: int | None = None

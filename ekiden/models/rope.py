@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from ekiden.models.spec import Rope
+from ekiden.models.rope_spec import Rope
 
 
 class Rotation(NamedTuple):

@@ -30,11 +30,6 @@ def lower_broadcast(mesh: Mesh | AbstractMesh, layout: CacheLayout, pages: int) 
     return _lower(lambda bits: lax.psum(bits, MESH_AXIS), mesh, layout, pages, P())
 
 
-def bits_of(frame: jax.Array) -> jax.Array:
-    """As integers, which keep every bit. XLA's float arithmetic, and its moves of bfloat16, may not."""
-    return lax.bitcast_convert_type(frame, f"uint{8 * frame.dtype.itemsize}")
-
-
 def on_device(frame: Frame, device: jax.Device) -> jax.Array:
     """The frame on one device. Of a frame that a runner has read, each of its devices has the whole."""
     whole = frame.addressable_data(0) if isinstance(frame, jax.Array) else np.asarray(frame)
@@ -68,7 +63,7 @@ class Collective:
 
 @cache
 def _blank(layout: CacheLayout, pages: int, device: jax.Device) -> jax.Array:
-    return on_device(np.zeros(layout.frame_shape(pages), layout.dtype), device)
+    return on_device(np.zeros(layout.frame_shape(pages), layout.frame_dtype), device)
 
 
 def _lower(
@@ -78,12 +73,9 @@ def _lower(
     pages: int,
     out: P,
 ) -> Lowered:
-    def local(frame: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(move(bits_of(frame)), frame.dtype)
-
     shape = layout.frame_shape(pages * mesh.size)
-    frames = jax.ShapeDtypeStruct(shape, layout.dtype, sharding=NamedSharding(mesh, _STACKED))
-    program = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=_STACKED, out_specs=out))
+    frames = jax.ShapeDtypeStruct(shape, layout.frame_dtype, sharding=NamedSharding(mesh, _STACKED))
+    program = jax.jit(jax.shard_map(move, mesh=mesh, in_specs=_STACKED, out_specs=out))
     chip = mesh.abstract_mesh.abstract_device
     assert chip is not None
     lowered: Lowered = program.trace(frames).lower(lowering_platforms=(chip.platform,))

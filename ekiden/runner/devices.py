@@ -36,7 +36,7 @@ def claim_devices(hardware: Hardware, count: int) -> list[jax.Device]:
     if len(devices) < count:
         raise EkidenError(
             f"This worker needs {count} devices, but JAX has {len(devices)} ({devices[0].device_kind}). "
-            "Lower tensor_parallel."
+            "Lower tensor_parallel or data_parallel."
         )
     return devices[:count]
 

@@ -79,7 +79,7 @@ class JaxRunner:
         """A frame on the host may be read in place, so it must not change until the write is done."""
         ids, layout = self.packer.page_ids(pages), self._info.identity.layout
         array = frame if isinstance(frame, jax.Array) else np.asarray(frame)
-        if array.shape != layout.frame_shape(len(ids)) or array.dtype != layout.dtype:
+        if array.shape != layout.frame_shape(len(ids)) or array.dtype != layout.frame_dtype:
             raise ValueError(
                 f"A {array.dtype} frame of shape {array.shape} is not {len(ids)} pages of {layout}."
             )

@@ -95,7 +95,9 @@ class Programs:
         def read(pools: Pools, ids: jax.Array) -> jax.Array:
             at = (*[slice(None)] * self._page_axis, ids)
             rows = (pool.at[at].get(mode="promise_in_bounds") for pool in pools)  # the packer checks ids
-            local = jnp.stack([self.attention.to_frame(row) for row in rows], axis=1)
+            local = jnp.stack([self.attention.to_frame(row) for row in rows], axis=1).view(
+                self.layout.frame_dtype
+            )
             every = join_shares(local, _FRAME_HEAD_AXIS)
             return lax.slice_in_dim(every, 0, None, self.split.kv_copies, _FRAME_HEAD_AXIS)
 
@@ -113,14 +115,16 @@ class Programs:
 
                 def updated(layer: int, pool: jax.Array) -> jax.Array:
                     start, size = (index, layer, first, 0, 0, 0), (1, 1, heads, *frame.shape[3:])
-                    page = self.attention.from_frame(lax.dynamic_slice(frame, start, size)[:, 0])
+                    page = self.attention.from_frame(
+                        lax.dynamic_slice(frame, start, size)[:, 0].view(pool.dtype)
+                    )
                     return lax.dynamic_update_slice_in_dim(pool, page, ids[index], self._page_axis)
 
                 return tuple(updated(layer, pool) for layer, pool in enumerate(pools))
 
             return lax.fori_loop(0, pages, write_page, pools), ids[0]
 
-        frame = self.lowering.array(self.layout.frame_shape(pages), self.layout.dtype)
+        frame = self.lowering.array(self.layout.frame_shape(pages), self.layout.frame_dtype)
         return self.lowering.lower(
             write, (self._pools, self.lowering.array((pages,)), frame), (_POOL, WHOLE), "pools"
         )

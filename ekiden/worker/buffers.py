@@ -17,7 +17,7 @@ def empty_frame(layout: CacheLayout, pages: int) -> NDArray[Any]:
     size = pages * layout.page_bytes
     room = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT_BYTES
-    return room[start : start + size].view(layout.dtype).reshape(layout.frame_shape(pages))
+    return room[start : start + size].view(layout.frame_dtype).reshape(layout.frame_shape(pages))
 
 
 def reuse_freed_frames() -> None:

@@ -24,7 +24,7 @@ class HostMemory:
 
     def __init__(self, layout: CacheLayout, pages: int) -> None:
         self._layout = layout
-        self._pages = np.empty(layout.frame_shape(pages), layout.dtype)  # resident only once written
+        self._pages = np.empty(layout.frame_shape(pages), layout.frame_dtype)  # resident only once written
 
     async def store(self, pages: Sequence[int], frame: Awaitable[Frame]) -> None:
         await asyncio.to_thread(self._pages.__setitem__, list(pages), await frame)

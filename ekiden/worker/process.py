@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from ekiden.config.paper import estimate_costs, paper_worker
-from ekiden.config.schema import Config
+from ekiden.config.schema import ENGINE_KEYS, Config
 from ekiden.config.topology import Group, Member
 from ekiden.console import settle_garbage_collector
 from ekiden.core.settings import RoleName
@@ -32,16 +32,7 @@ from ekiden.worker.watchdog import watch_event_loop
 log = logging.getLogger(__name__)
 
 # The config keys that decide which programs a host runs.
-_PROGRAM_KEYS = {
-    "hardware",
-    "kernels",
-    "dtype",
-    "max_context",
-    "page_size",
-    "prefill",
-    "decode",
-    "kv_transfer",
-}
+_PROGRAM_KEYS = {*ENGINE_KEYS, "prefill", "decode", "kv_transfer"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +71,6 @@ async def serve_group(
 
     Once the group is compiled, `on_ready` gets this host's workers' addresses.
     """
-    config.check_runner()
     secure(config)
     workers: list[str] = []
     try:
@@ -119,7 +109,7 @@ async def _start_workers(
     settle_garbage_collector()
     reuse_freed_frames()
     for member, door in zip(members, doors, strict=False):
-        server = WorkerServer(member.id, group.name, door)
+        server = WorkerServer(member.id, group.name, door, config.tokenizer or config.model)
         tasks.create_task(server.run(equipment[member], config.transfer_timeout_s, config.hang_timeout_s))
         await server.started.wait()
         log.info("%s: ready at %s", member.id, server.address)

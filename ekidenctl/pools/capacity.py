@@ -32,8 +32,8 @@ def check_chips(config: Config, running: Sequence[Group] = ()) -> None:
     if needed > (present := int(ray.cluster_resources().get(resource, 0))):
         raise EkidenError(
             f"the workers need {needed} {resource} chips, and this machine has {present}. "
-            "Lower `workers` or `tensor_parallel` (`prefill.workers: 0` serves from one pool), "
-            "or set `hardware: cpu`."
+            "Lower `workers`, `tensor_parallel` or `data_parallel` "
+            "(`prefill.workers: 0` serves from one pool), or set `hardware: cpu`."
         )
 
 

@@ -5,21 +5,15 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple, Self
 
-from ekiden.config.schema import Config
+from ekiden.config.schema import ENGINE_KEYS, Config
 from ekiden.config.topology import Group, Member
 from ekiden.core.settings import ROLES
 
 _WORKER_KEYS = {
     "model",
-    "hardware",
+    *ENGINE_KEYS,
     "devices_per_host",
-    "kernels",
-    "dtype",
-    "quantization",
-    "kv_dtype",
     "speculation",
-    "max_context",
-    "page_size",
     "kv_transfer",
     "transfer_timeout_s",
     "runner",

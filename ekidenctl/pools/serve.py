@@ -26,7 +26,6 @@ def serve(live: LiveConfig) -> None:
         config.check_exposure()
         listen(config.host, config.port + index).close()
     secure(config)
-    config.check_runner()
     if config.runner == "jax":
         _check_model(config, groups)
 

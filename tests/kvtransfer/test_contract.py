@@ -126,8 +126,8 @@ def test_dcn_notices_a_flipped_bit():
             self._server, self.address = server, server.address
 
         def await_pull(self, key, arrays, deadline):
-            bits = arrays[0].view("uint16")
-            flipped = bits.at[0, 1, 1, 1, 7, 9].set(bits[0, 1, 1, 1, 7, 9] ^ 0x8000).view(arrays[0].dtype)
+            bits = arrays[0]
+            flipped = bits.at[0, 1, 1, 1, 7, 9].set(bits[0, 1, 1, 1, 7, 9] ^ 0x8000)
             self._server.await_pull(key, [flipped, arrays[1]], deadline)
 
     async def run():

@@ -43,7 +43,7 @@ async def pair(runners, kind, prefill, decode, timeout_s=30):
     for runner in members.values():  # or the last test's pages could stand in for ones that never came
         layout = runner.info.identity.layout
         for page in range(runner.info.pages):
-            runner.write_pages([page], np.full(layout.frame_shape(1), 9, layout.dtype))()
+            runner.write_pages([page], np.full(layout.frame_shape(1), 9, layout.frame_dtype))()
     named = [{member.id: value for member, value in each.items()} for each in (members, transports)]
     async with local_cluster(*named, timeout_s=timeout_s) as cluster:
         yield cluster

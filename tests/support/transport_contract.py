@@ -45,7 +45,7 @@ def expected_bits(lease_id, first, count):
 
 async def check_read(peer, lease_id, first, count):
     frame = await peer.read(lease_id, first, count)
-    bits = await asyncio.to_thread(lambda: np.asarray(frame).view(np.uint16))
+    bits = await asyncio.to_thread(np.asarray, frame)
     assert np.array_equal(bits, expected_bits(lease_id, first, count))
 
 
@@ -75,7 +75,7 @@ class ScriptedLender:
             raise TransferError("the lease has ended")
         if lease_id == "stalls":
             await asyncio.Event().wait()
-        frame = expected_bits(lease_id, first, count).view(LAYOUT.dtype)
+        frame = expected_bits(lease_id, first, count)
         return frame if first % 2 else jax.device_put(frame, self._device)
 
 
@@ -86,7 +86,7 @@ class PoollessRunner:
         self._device = device
 
     def read_pages(self, pages):
-        return jax.device_put(np.zeros(LAYOUT.frame_shape(len(pages)), LAYOUT.dtype), self._device)
+        return jax.device_put(np.zeros(LAYOUT.frame_shape(len(pages)), LAYOUT.frame_dtype), self._device)
 
     def write_pages(self, pages, frame):
         return lambda: None

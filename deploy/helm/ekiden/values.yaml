@@ -5,7 +5,7 @@ image:
   pullSecrets: []
 
 # Ekiden's own config (docs/configuration.md), less its addresses and paths, which the chart sets.
-# The pods follow from `hardware`, `tensor_parallel` and `kv_transfer`. `api_keys` and `admin_key`
+# The pods follow from `hardware`, `tensor_parallel`, `data_parallel` and `kv_transfer`. `api_keys` and `admin_key`
 # go into a Secret, and are generated if they are left out.
 config:
   hardware: cpu

@@ -6,7 +6,8 @@ import pytest
 
 from ekiden.core.errors import EkidenError
 from ekiden.cost.shape import read_shape
-from ekiden.models.spec import ModelSpec, Rope, read_spec
+from ekiden.models.rope_spec import Rope
+from ekiden.models.spec import ModelSpec, read_spec
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 
 
@@ -29,6 +30,7 @@ def test_each_family_is_read(tmp_path):
         head_dim=16,
         ffn=192,
         vocab_size=384,
+        max_positions=512,
         norm_eps=1e-5,
         rope=Rope(10_000, "llama3", 8, 64, low_freq_factor=1, high_freq_factor=4),
         qkv_bias=False,

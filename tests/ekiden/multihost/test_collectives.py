@@ -18,10 +18,8 @@ TPU_LAYOUT = CacheLayout(layers=32, kv_heads=8, head_dim=128, page_size=256, dty
 
 def test_a_broadcast_keeps_every_bit():
     bits = expected_bits("any", 0, 2)
-    spread = Collective(lower_broadcast, DEVICES[:3], LAYOUT)(2, bits.view(LAYOUT.dtype))
-    assert [np.array_equal(np.asarray(s.data).view(np.uint16), bits) for s in spread.addressable_shards] == [
-        True
-    ] * 3
+    spread = Collective(lower_broadcast, DEVICES[:3], LAYOUT)(2, bits)
+    assert [np.array_equal(np.asarray(s.data), bits) for s in spread.addressable_shards] == [True] * 3
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -45,4 +43,4 @@ def test_both_ends_of_a_move_within_a_host_lower_for_tpus(chip, tmp_path):
             return program(Programs(Split(spec, devices), layout, Limits(512, 4, 128), 8, mesh, "xla"), 2)
 
     sent, taken = lower(Programs.read, 2).out_info, lower(Programs.write, 4).in_avals[0][2]
-    assert (sent.shape, sent.dtype) == (taken.shape, taken.dtype) == (layout.frame_shape(2), "bfloat16")
+    assert (sent.shape, sent.dtype) == (taken.shape, taken.dtype) == (layout.frame_shape(2), "uint16")

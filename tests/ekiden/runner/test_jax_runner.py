@@ -41,7 +41,9 @@ def reference(family="qwen2"):
 def fill_with_nan(runner, pages):
     layout = runner.info.identity.layout
     for page in pages:
-        runner.write_pages([page], np.full(layout.frame_shape(1), np.nan, layout.dtype))
+        runner.write_pages(
+            [page], np.full(layout.frame_shape(1), np.nan, layout.dtype).view(layout.frame_dtype)
+        )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_a_short_chunk_passes_over_the_shapes_for_decoding(runner):
 def test_padding_writes_nowhere(runner):
     fill_with_nan(runner, [0, runner.info.pages - 1])
     logits_after(runner, span(reference()[0], 0, 9, [5]))
-    assert np.isnan(runner.read_pages([0, runner.info.pages - 1])).all()
+    assert np.isnan(runner.read_pages([0, runner.info.pages - 1]).view(np.float32)).all()
 
 
 def test_steps_chain_on_the_device_and_nothing_compiles(runner):

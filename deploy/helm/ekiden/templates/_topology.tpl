@@ -1,5 +1,5 @@
 {{/*
-From `hardware` and `tensor_parallel` to pods. The rules are those of ekiden/config/topology.py,
+From `hardware` and each worker's devices to pods. The rules are those of ekiden/config/topology.py,
 and tests/deploy/test_topology.py holds the two together.
 */}}
 
@@ -107,7 +107,7 @@ sizes:
 {{- range $role := list "prefill" "decode" }}
   {{- $given := get $config $role | default dict }}
   {{- $workers := dig "workers" 1 $given | int64 }}
-  {{- $pool := dict "workers" $workers "size" (dig "tensor_parallel" 1 $given | int64) }}
+  {{- $pool := dict "workers" $workers "size" (mul (dig "tensor_parallel" 1 $given) (dig "data_parallel" 1 $given)) }}
   {{- $_ := set $pool "fewest" (dig "min_workers" $workers $given | int64) }}
   {{- $_ := set $pool "most" (dig "max_workers" $workers $given | int64) }}
   {{- if or (lt $workers $pool.fewest) (gt $workers $pool.most) }}
@@ -141,7 +141,7 @@ sizes:
     {{- $_ := set $groups $shape.name $group }}
     {{- range $unit.roles }}{{ $_ := set $names . $shape.name }}{{ end }}
   {{- else if or $unit.most (has "decode" $unit.roles) }}
-    {{- fail (printf "Cannot place the %s workers (tensor_parallel %s, hardware %s): %s." (join " and " $unit.roles) (join " + " $unit.sizes) $config.hardware $shape.obstacle) }}
+    {{- fail (printf "Cannot place the %s workers (%s devices, hardware %s): %s." (join " and " $unit.roles) (join " + " $unit.sizes) $config.hardware $shape.obstacle) }}
   {{- end }}
 {{- end }}
 {{- range $groups }}{{ $_ := set . "fewest" (ceil .fewest) }}{{ $_ := set . "most" (ceil .most) }}{{ end }}
