@@ -3,12 +3,10 @@
 from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
-from ekiden.core.settings import Kernels
 from ekiden.ops.batch import Batch
-from ekiden.ops.xla_attention import XlaAttention
 
 Plan = TypeVar("Plan")
 
@@ -18,6 +16,10 @@ class Attention(Protocol[Plan]):
 
     @property
     def layout(self) -> CacheLayout: ...
+
+    @property
+    def pool_dtype(self) -> str:
+        """As wide as the layout's type. Slices of the pool, and updates of them, keep every bit."""
 
     def pool_shape(self, pages: int) -> tuple[int, ...]:
         """One axis counts the pages. The others are the form's own affair."""
@@ -30,26 +32,40 @@ class Attention(Protocol[Plan]):
     ) -> tuple[jax.Array, jax.Array]:
         """Write the keys and values to the pool and attend. Returns the output and the pool.
 
-        Queries and output are [T, heads, head_dim]; keys and values [T, kv_heads, head_dim].
+        Queries and output are [T, heads, head_dim]; keys and values [T, kv_heads, head_dim]; all in
+        the activations' type. A token attends to its own key and value as the pool holds them.
         Scores are scaled by head_dim ** -0.5. The output of a padding token may be anything.
         """
 
     def to_frame(self, pages: jax.Array) -> jax.Array:
-        """Turn a pool of n pages into [n, kv_heads, 2, page_size, head_dim]."""
+        """Turn a pool of n pages into [n, kv_heads, 2, page_size, head_dim], in `frame_dtype`."""
 
     def from_frame(self, frame: jax.Array) -> jax.Array:
-        """The inverse of `to_frame`."""
+        """The inverse of `to_frame`, for any bits at all."""
 
 
-def choose_attention(device_kind: str, kernels: Kernels, layout: CacheLayout) -> Attention[Any]:
-    """`device_kind` is JAX's name for the chip, and `layout` counts one device's KV heads."""
-    if kernels == "xla" or not device_kind.startswith("TPU"):
-        return XlaAttention(layout)
-    try:
-        from ekiden.ops.tpu_attention import TpuAttention
-    except ImportError as error:
-        raise EkidenError(
-            f"The TPU kernels could not be imported ({error}). "
-            "Install `ekiden[tpu]` on Python 3.12 or later, or set `kernels: xla`."
-        ) from error
-    return TpuAttention(layout)
+def cacheable(keys: jax.Array, values: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
+    """Keys and values in the cache's type. What is too large for it saturates.
+
+    Values stay finite in any worker's pages, and the sequence that owns a bad one gets NaN through its
+    key. The TPU kernel masks the keys that another sequence left in its buffers, but multiplies the
+    values by zero.
+    """
+    finite, most = jnp.isfinite(values), float(jnp.finfo(dtype).max)
+    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    return jnp.clip(keys, -most, most).astype(dtype), jnp.clip(values, -most, most).astype(dtype)
+
+
+def choose_attention(device_kind: str, kernels: Any, layout: CacheLayout) -> Attention[Any]:
+    from ekiden.ops.choice import OpSizes, choose_ops
+
+    form = type(choose_ops(device_kind, kernels, OpSizes(layout, 1, layout.dtype)).attention)
+
+    class Numbers(form):
+        def to_frame(self, pages):
+            return jax.lax.bitcast_convert_type(super().to_frame(pages), layout.dtype)
+
+        def from_frame(self, frame):
+            return jax.lax.bitcast_convert_type(super().from_frame(frame), layout.dtype)
+
+    return Numbers(layout)

@@ -37,7 +37,7 @@ class Trial:
             queries, keys, values = heads
             plan = attention.prepare(batch)
             out, pool = attention.attend(queries, keys, values, attention.from_frame(pages), plan)
-            return out, attention.to_frame(pool)
+            return out, jax.lax.bitcast_convert_type(attention.to_frame(pool), pages.dtype)
 
         out, pages = step(self.batch, self.pages, self.queries, self.keys, self.values)
         return np.asarray(out, np.float32)[: self.batch.cu_q_lens[-1]], np.asarray(pages, np.float32)
@@ -63,7 +63,7 @@ def make_trial(layout: CacheLayout, heads: int, spans: Sequence[tuple[int, int]]
         random.normal(size=(len(positions), count, layout.head_dim)).astype(layout.dtype)
         for count in (heads, layout.kv_heads, layout.kv_heads)
     )
-    return Trial(Batch._make(np.asarray(field, np.int32) for field in fields), queries, keys, values, pages)
+    return Trial(Batch(*(np.asarray(field, np.int32) for field in fields)), queries, keys, values, pages)
 
 
 def check_kernel(attention: Attention[Any], heads: int, device: jax.Device) -> None:

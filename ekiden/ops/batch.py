@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     page_table: jax.Array  # [S, pages of max_context]; unused entries are 0, which is a real page
     decodes: jax.Array  # [], how many leading spans are one token long
     spans: jax.Array  # [], how many spans are real
+    slots: jax.Array = None  # [S], of recurrent state, on this device; padding spans' are not used
 
     @property
     def decodes_only(self) -> bool:

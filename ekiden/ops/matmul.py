@@ -1,6 +1,7 @@
 """The product of activations and weights, in the form that XLA runs fastest for its size."""
 
 import math
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,36 @@ from jax.typing import DTypeLike
 
 _CPU_SLABS = 4
 
+Leaf = TypeVar("Leaf")
 
-def matmul(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """[rows, in] by [in, out], under `shard_map`."""
-    if len(x) > 1 or jax.sharding.get_abstract_mesh().abstract_device.platform != "cpu":
+
+class Scaled(NamedTuple, Generic[Leaf]):
+    """An 8-bit matrix. Its rows form equal blocks, each with a scale for every column."""
+
+    values: Leaf  # [..., in, out], float8_e4m3fn or int8
+    scales: Leaf  # [..., blocks, out], float32
+
+
+Matrix: TypeAlias = jax.Array | Scaled[jax.Array]
+
+
+def on_cpu() -> bool:
+    """Whether the code being traced is for a CPU. A mesh says so, even one of chips that are not here."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return bool((device.platform if device else jax.default_backend()) == "cpu")
+
+
+def widen(matrix: Scaled[jax.Array], dtype: DTypeLike) -> jax.Array:
+    values, scales = matrix
+    blocks = values.reshape(*scales.shape[:-1], -1, scales.shape[-1]).astype(jnp.float32)
+    return (blocks * scales[..., None, :]).astype(dtype).reshape(values.shape)
+
+
+def matmul(x: jax.Array, kernel: Matrix, dtype: DTypeLike) -> jax.Array:
+    """[rows, in] by [in, out]."""
+    if isinstance(kernel, Scaled):
+        kernel = widen(kernel, x.dtype)
+    if len(x) > 1 or not on_cpu():
         return jnp.matmul(x, kernel, preferred_element_type=dtype)
     # One row is bound by memory, and XLA runs it on one core. A batch of slabs runs on several.
     slabs = math.gcd(len(kernel), _CPU_SLABS)

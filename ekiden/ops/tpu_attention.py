@@ -15,7 +15,9 @@ from tokamax.ops.tpu import BatchedRpa, BatchedRpaConfig
 
 from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
+from ekiden.ops.attention import cacheable
 from ekiden.ops.batch import Batch
+from ekiden.ops.bits import reinterpret, to_bits
 
 _LANES = 128
 _MIN_PAGE_SIZE = 128  # a tile lists its pages in scalar memory, which smaller ones would overfill
@@ -47,20 +49,34 @@ class TpuAttention:
                 f"{_MIN_PAGE_SIZE}. Raise it, or set `kernels: xla`."
             )
 
+    @property
+    def pool_dtype(self) -> str:
+        return self.layout.dtype
+
     def pool_shape(self, pages: int) -> tuple[int, ...]:
-        """Each head's key, then its value, packed into 32-bit words and padded to whole lanes."""
+        """A token is a few rows of whole lanes, packed into 32-bit words: each head's key, then its value.
+
+        In fp8, a wide head is folded into several rows, so that even one head of 256 fills its words.
+        """
         packing = 4 // jnp.dtype(self.layout.dtype).itemsize
-        return (pages, self.layout.page_size, 2 * self.layout.kv_heads // packing, packing, self._head_lanes)
+        words = -(-self._folds * 2 * self.layout.kv_heads // packing)
+        lanes = -(-self.layout.head_dim // self._folds // _LANES) * _LANES
+        return (pages, self.layout.page_size, words, packing, lanes)
 
     def to_frame(self, pages: jax.Array) -> jax.Array:
-        paired = pages.reshape(*pages.shape[:2], self.layout.kv_heads, 2, self._head_lanes)
-        return jnp.moveaxis(paired[..., : self.layout.head_dim], 1, 3)
+        count, page_size, *_, lanes = pages.shape
+        kv_heads, head_dim, folds = self.layout.kv_heads, self.layout.head_dim, self._folds
+        rows = to_bits(pages).reshape(count, page_size, -1, lanes)
+        used = rows[:, :, : folds * kv_heads * 2, : head_dim // folds]
+        folded = used.reshape(count, page_size, folds, kv_heads, 2, -1)
+        return folded.transpose(0, 3, 4, 1, 2, 5).reshape(count, kv_heads, 2, page_size, head_dim)
 
     def from_frame(self, frame: jax.Array) -> jax.Array:
-        keys, values = _move_nans_to_keys(frame[:, :, 0], frame[:, :, 1])
-        paired = jnp.moveaxis(jnp.stack([keys, values], axis=2), 3, 1)
-        padded = jnp.pad(paired, [(0, 0)] * 4 + [(0, self._head_lanes - self.layout.head_dim)])
-        return padded.reshape(self.pool_shape(len(frame)))
+        count, page_size, words, packing, lanes = shape = self.pool_shape(len(frame))
+        folded = frame.reshape(*frame.shape[:-1], self._folds, -1).transpose(0, 3, 4, 1, 2, 5)
+        used = folded.reshape(count, page_size, -1, folded.shape[-1])
+        padding = [(0, 0), (0, 0), (0, words * packing - used.shape[2]), (0, lanes - used.shape[3])]
+        return reinterpret(jnp.pad(used, padding).reshape(shape), self.pool_dtype)
 
     def prepare(self, batch: Batch) -> Calls:
         width = self._spans_a_call(batch)
@@ -81,7 +97,7 @@ class TpuAttention:
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, pool: jax.Array, plan: Calls
     ) -> tuple[jax.Array, jax.Array]:
         """A padding token's output is its query. The kernel reads no token past a span's end."""
-        inputs = (queries, *_move_nans_to_keys(keys, values))
+        inputs = (queries, *cacheable(keys, values, self.layout.dtype))
         # The form was chosen by the mesh's chip. tokamax would ask this process's default device.
         kernel = BatchedRpa(self.kernel_config, bypass_device_check=True)
 
@@ -114,10 +130,9 @@ class TpuAttention:
     @property
     def kernel_config(self) -> BatchedRpaConfig:
         """tokamax's own block sizes, with fewer tiles at a time where a device has many KV heads."""
-        # A block is buffered three times, with up to a pair of rows of padding a token.
-        token_bytes = (
-            2 * (self.layout.kv_heads + 1) * self._head_lanes * jnp.dtype(self.layout.dtype).itemsize
-        )
+        # A block is buffered three times, with up to a row of words of padding a token.
+        _, _, words, _, lanes = self.pool_shape(1)
+        token_bytes = 4 * (words + 1) * lanes
         tiles = max(1, _BLOCK_BUFFER_BYTES // (3 * self._block_tokens * token_bytes))
         return BatchedRpaConfig(
             prefill_bq_sz=_TILE_QUERIES,
@@ -131,8 +146,9 @@ class TpuAttention:
         return max(_MIN_BLOCK_TOKENS, self.layout.page_size)
 
     @property
-    def _head_lanes(self) -> int:
-        return -(-self.layout.head_dim // _LANES) * _LANES
+    def _folds(self) -> int:
+        whole_lanes = self.layout.head_dim % _LANES == 0
+        return self.layout.head_dim // _LANES if whole_lanes and self.layout.frame_dtype == "uint8" else 1
 
     def _spans_a_call(self, batch: Batch) -> int:
         """As many as fit a schedule even if each has the longest context, as a shared prefix allows."""
@@ -147,13 +163,3 @@ class TpuAttention:
                 "`kernels: xla`."
             )
         return min(spans, fitting)
-
-
-def _move_nans_to_keys(keys: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Keep every value in the pool finite, while the sequence that owns a bad one still gets NaN.
-
-    Rows that an earlier sequence left in the kernel's buffers are masked if they are keys, but only
-    multiplied by zero if they are values.
-    """
-    finite = jnp.isfinite(values)
-    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)

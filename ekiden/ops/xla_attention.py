@@ -16,7 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ekiden.core.layout import CacheLayout
+from ekiden.ops.attention import cacheable
 from ekiden.ops.batch import Batch
+from ekiden.ops.bits import load, reinterpret, stored_dtype, to_bits
 from ekiden.ops.xla_decode import MASKED, Softmax, Strips, attend_strips, pick, plan_strips
 
 _BLOCK_TOKENS = 256
@@ -34,15 +36,19 @@ class XlaPlan(NamedTuple):
 class XlaAttention:
     layout: CacheLayout
 
+    @property
+    def pool_dtype(self) -> str:
+        return stored_dtype(self.layout.dtype)
+
     def pool_shape(self, pages: int) -> tuple[int, ...]:
         """Keys lie apart from values, so that a run of pages is one stream for a CPU's prefetcher."""
         return (2, pages, self.layout.kv_heads, self.layout.page_size, self.layout.head_dim)
 
     def to_frame(self, pages: jax.Array) -> jax.Array:
-        return jnp.moveaxis(pages, 0, 2)
+        return jnp.moveaxis(to_bits(pages), 0, 2)
 
     def from_frame(self, frame: jax.Array) -> jax.Array:
-        return jnp.moveaxis(frame, 2, 0)
+        return reinterpret(jnp.moveaxis(frame, 2, 0), self.pool_dtype)
 
     def prepare(self, batch: Batch) -> XlaPlan:
         kv_heads, page_size = self.layout.kv_heads, self.layout.page_size
@@ -61,14 +67,14 @@ class XlaAttention:
     ) -> tuple[jax.Array, jax.Array]:
         tokens, _, head_dim = queries.shape
         halves = pool.reshape(2, -1, head_dim)
-        for half, new in enumerate((keys, values)):
+        for half, new in enumerate(cacheable(keys, values, self.layout.dtype)):
             halves = halves.at[half, plan.write_rows].set(
-                new.swapaxes(0, 1), mode="drop", wrap_negative_indices=False
+                reinterpret(new, pool.dtype).swapaxes(0, 1), mode="drop", wrap_negative_indices=False
             )
         pool = halves.reshape(pool.shape)
         grouped = queries.reshape(tokens, self.layout.kv_heads, -1, head_dim)
         rows = tokens if plan.prefills is None else min(tokens, plan.prefills.kv_lens.size)
-        out = attend_strips(grouped[:rows], pool, plan.strips)
+        out = attend_strips(grouped[:rows], pool, self.layout.dtype, plan.strips)
         if plan.prefills is not None:
             out = jnp.pad(out, [(0, tokens - rows), (0, 0), (0, 0), (0, 0)])
             out = self._attend_prefills(grouped, pool, plan.prefills, out)
@@ -117,7 +123,10 @@ class XlaAttention:
             written = jnp.minimum(columns, length - 1)
             rows = self._rows(pick(table, written // page_size), written % page_size)
             every = pool.reshape(-1, head_dim)
-            keys, values = pick(every, rows), pick(every, rows + len(every) // 2)
+            keys, values = (
+                load(pick(every, rows + half), self.layout.dtype).astype(queries.dtype)
+                for half in (0, len(every) // 2)
+            )
             scores = jnp.einsum("hqd,hkd->hqk", stacked, keys, preferred_element_type=jnp.float32)
             visible = columns[None, None] <= positions[None, :, None]
             scores = jnp.where(visible, scores * head_dim**-0.5, MASKED)

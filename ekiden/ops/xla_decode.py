@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ekiden.ops.batch import Batch
+from ekiden.ops.bits import load
 
 MASKED = -1e30  # finite, so that the difference of two masked scores is no NaN
 _STRIP_TOKENS = 16  # LLVM unrolls a sum this short, and then vectorises the loop around it
@@ -59,9 +60,10 @@ def plan_strips(batch: Batch, kv_heads: int, page_size: int) -> Strips:
     )
 
 
-def attend_strips(queries: jax.Array, pool: jax.Array, strips: Strips) -> jax.Array:
+def attend_strips(queries: jax.Array, pool: jax.Array, dtype: str, strips: Strips) -> jax.Array:
     """Queries are [S, kv_heads, group, head_dim]; the pool is [2, pages, kv_heads, page_size, head_dim].
 
+    The pool holds the bits of `dtype`.
     Scores are kept flat, as heads * strip tokens: LLVM leaves a short last axis scalar.
     """
     rows, kv_heads, group, head_dim = queries.shape
@@ -75,7 +77,7 @@ def attend_strips(queries: jax.Array, pool: jax.Array, strips: Strips) -> jax.Ar
         head, token = jnp.arange(heads)[None], jnp.arange(strip_tokens)
         places = places[:, None] + head // group * (page_size // strip_tokens)
         table = pool.reshape(-1, strip_tokens, head_dim)
-        keys, values = pick(table, places), pick(table, places + len(table) // 2)
+        keys, values = (load(pick(table, places + half), dtype) for half in (0, len(table) // 2))
         own = pick(scaled, jnp.broadcast_to((spans[:, None] * heads + head)[..., None], keys.shape[:-1]))
         scores = lax.optimization_barrier((own * keys).sum(-1)).reshape(width, -1)
 

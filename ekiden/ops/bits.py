@@ -1,0 +1,35 @@
+"""Numbers as plain bits, for what must be moved exactly and in place.
+
+XLA's CPU backend moves bfloat16 and fp8 by widening them first, sometimes a whole array to reach one
+row, and a NaN does not come back with its bits. It moves unsigned integers as they are.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+
+def stored_dtype(dtype: DTypeLike) -> str:
+    """What an XLA form keeps numbers of `dtype` in, where it updates them in place."""
+    bits = 8 * jnp.dtype(dtype).itemsize
+    return "float32" if bits == 32 else f"uint{bits}"
+
+
+def to_bits(array: jax.Array) -> jax.Array:
+    return reinterpret(array, f"uint{8 * array.dtype.itemsize}")
+
+
+def reinterpret(array: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The same bits as another type of the same width."""
+    return lax.bitcast_convert_type(array, dtype)
+
+
+def store(numbers: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounded to `dtype`, and ready for an array of `stored_dtype(dtype)`."""
+    return reinterpret(numbers.astype(dtype), stored_dtype(dtype))
+
+
+def load(stored: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """In float32. The inverse of `store`."""
+    return reinterpret(stored, dtype).astype(jnp.float32)

@@ -1,0 +1,1 @@
+"""Each op on random numbers, against another form of it."""
