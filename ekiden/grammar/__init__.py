@@ -1,0 +1,1 @@
+"""Grammars that constrain a reply, through llguidance. Routers check them and workers follow them."""
