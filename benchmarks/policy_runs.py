@@ -44,7 +44,7 @@ WITHOUT: Mapping[str, Mapping[str, Any]] = {
     },
     "the learned ceiling": {"router.policy.ceiling.Ceiling.note_finished": lambda *_: None},
     "moving streams": {"router.policy.placement.SloPolicy.is_overloaded": lambda *_: False},
-    "evicting lent pages first": {"ekiden.cache.manager.CacheManager.cede": lambda *_: None},
+    "evicting lent pages first": {"ekiden.cache.leases.cede": lambda *_: None},
     "eviction by worth": {"ekiden.scheduler.roster.worth_s": lambda _, now, **__: now},
 }
 

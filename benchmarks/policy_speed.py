@@ -49,7 +49,7 @@ def decision_ms(config: Config, shared_tokens: int) -> float:
         known = hashes if index < 3 else hashes[: shared_tokens // identity.layout.page_size]
         copies = [bytes(bytearray(page)) for page in known]  # as if they had come over the wire
         others = [rng.randbytes(32) for _ in range(paper.info.pages)]
-        worker.index.update(CacheChanges(copies + others), CacheChanges())
+        worker.index.update([CacheChanges(copies + others)], CacheChanges())
         worker.load = Load(running=15, streams=15, context=15 * PROMPT_TOKENS, tpot_s=0.02, slack_s=0.2)
     policy, times_s = SloPolicy(fleet), []
     for _ in range(200):

@@ -21,8 +21,8 @@ class DecodeRole:
     name: RoleName = "decode"
 
     def shapes(self, limits: Limits) -> list[StepShape]:
-        batches = [StepShape(streams, streams) for streams in growing(1, limits.max_sequences, 2)]
-        return batches + prompt_shapes(limits, limits.max_sequences)
+        batches = [StepShape(streams, streams) for streams in growing(1, limits.rank_sequences, 2)]
+        return batches + prompt_shapes(limits, limits.rank_sequences)
 
     def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
         streams = [s for s in runnable if s.length - s.computed == 1 and not s.batch]

@@ -16,7 +16,7 @@ class PrefillRole:
     name: RoleName = "prefill"
 
     def shapes(self, limits: Limits) -> list[StepShape]:
-        return prompt_shapes(limits, min(_PROMPTS_PER_STEP, limits.max_sequences))
+        return prompt_shapes(limits, min(_PROMPTS_PER_STEP, limits.rank_sequences))
 
     def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
         draft.add_prompts(order_prompts(runnable, draft))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ekiden.cache.manager import CacheManager, Run
+from ekiden.cache.manager import CacheManager
+from ekiden.cache.tiers import Run, cede
 from ekiden.core.errors import TransferError
 
 
@@ -57,7 +58,7 @@ class Leases:
         self.renew(lease_id, now)
         if len(lease.locations) < lease.pages:
             lease.locations = [
-                Location(pool is self._cache.device, p) for pool, run in lease.runs for p in run
+                Location(pool is not self._cache.tiers.host, p) for pool, run in lease.runs for p in run
             ]
         return lease.locations[first : first + count]
 
@@ -84,7 +85,7 @@ class Leases:
         """The one way out, for acknowledgement, cancellation and expiry. Harmless to repeat."""
         lease = self._leases.pop(lease_id, None)
         if lease is not None:
-            self._cache.cede(lease.runs, lease.deadline_s - self._timeout_s)
+            cede(lease.runs, lease.deadline_s - self._timeout_s)  # they can be pulled back
             for pool, pages in lease.runs:
                 pool.unpin(pages)
 
@@ -94,7 +95,7 @@ class Leases:
         return self._leases[lease_id]
 
     def _extend(self, lease: _Lease) -> None:
-        for pool, pages in self._cache.locate(lease.hashes[lease.pages :]):
+        for pool, pages in self._cache.tiers.locate(lease.hashes[lease.pages :]):
             pool.pin(pages)
             lease.runs.append((pool, pages))
             lease.pages += len(pages)

@@ -1,4 +1,4 @@
-"""One tier's pages: who holds them, what they are called, and which goes next."""
+"""One pool's pages: who holds them, what they are called, and which goes next."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -25,13 +25,14 @@ class PagePool:
     A prompt has hundreds of pages, so methods take them in bulk. No page may appear twice in one call.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, first: int = 0) -> None:
+        """Its pages' ids count from `first`."""
         self.size = size
-        self._states = np.full(size, _FREE, np.uint8)
-        self._pins = np.zeros(size, np.int32)
-        self._worth = np.zeros(size)
-        self._lasting = np.zeros(size, bool)  # has a name that outlives its pins
-        self._free = list(reversed(range(size)))
+        self._states = np.full(first + size, _FREE, np.uint8)
+        self._pins = np.zeros(first + size, np.int32)
+        self._worth = np.zeros(first + size)
+        self._lasting = np.zeros(first + size, bool)  # has a name that outlives its pins
+        self._free = list(reversed(range(first, first + size)))
         self._counts = {_IDLE: 0, _RETIRED: 0}
         self._cheap: dict[int, tuple[Pages, float]] = {}  # by state: pages in order, and their most worth
         self._pages: dict[bytes, int] = {}

@@ -4,6 +4,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from ekiden.cache.pool import PagePool
+from ekiden.cache.tiers import Tiers
 
 
 class Backup(NamedTuple):
@@ -21,29 +22,30 @@ class Spill:
     pages stay in the cache until they are reused.
     """
 
-    def __init__(self, device: PagePool, host: PagePool, window_pages: int) -> None:
-        self._device = device
-        self._host = host
+    def __init__(self, tiers: Tiers, window_pages: int) -> None:
+        self._ranks = tiers.ranks
+        self._host = tiers.host
         self._window_pages = window_pages
-        self._headroom_pages = device.size // 8
+        self._headroom_pages = tiers.ranks[0].size // 8
         self._copying_pages = 0
         self._untaken: list[Backup] = []
 
-    def clear(self, pages: int) -> bool:
+    def clear(self, device: PagePool, pages: int) -> bool:
         """Work toward `pages` device pages that can be reused with nothing lost. True once there are."""
         if not self._host.size:
             return True
-        while (missing := pages - self._device.expendable) > 0:
+        while (missing := pages - device.expendable) > 0:
             room = min(self._window_pages - self._copying_pages, self._host.available)
             if not room and not self._copying_pages:
                 return True  # leases hold the whole tier, so there is nothing to wait for
-            if not self._retire(min(missing, room)):
+            if not self._retire(device, min(missing, room)):
                 return False
         return True
 
     def take_backups(self) -> list[Backup]:
-        if self._device.expendable < self._headroom_pages:
-            self.clear(self._headroom_pages + self._window_pages // 2)
+        for device in self._ranks:
+            if device.expendable < self._headroom_pages:
+                self.clear(device, self._headroom_pages + self._window_pages // 2)
         backups, self._untaken = self._untaken, []
         return backups
 
@@ -51,8 +53,8 @@ class Spill:
         self._copying_pages -= len(backup.hashes)
         self._host.unpin(self._host.publish(backup.host_pages, backup.hashes))
 
-    def _retire(self, count: int) -> bool:
-        pages, hashes, worth = self._device.retire(count)
+    def _retire(self, device: PagePool, count: int) -> bool:
+        pages, hashes, worth = device.retire(count)
         twins = list(map(self._host.find, hashes))
         new = [twin is None for twin in twins]
         if not all(new):

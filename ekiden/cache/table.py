@@ -3,11 +3,14 @@
 from array import array
 from collections.abc import Iterable
 
+from ekiden.cache.pool import PagePool
 from ekiden.core.hashing import extend_chain
 from ekiden.core.request import Tokens
 
 
 class PageTable:
+    pool: PagePool  # its rank's, from its admission on
+
     def __init__(self, tokens: Tokens, seed: bytes, hashes: Iterable[bytes], page_size: int) -> None:
         self._tokens = tokens  # the sequence's own array, which grows
         self._seed = seed
@@ -19,6 +22,22 @@ class PageTable:
         self.promised: set[bytes] = set()
         self.dawdles = False  # whether it may take so long over its promises that others should not wait
         self.computing = False  # whether the promised pages come from this worker's steps, or from a pull
+
+        # For recurrent state. All but `snapshot` count tokens.
+        self.state_at = 0  # where the state is from that the sequence's first step will start with
+        self.snapshot: list[
+            int
+        ] = []  # pages that it holds: to be restored, or for the worker that takes over
+        self.marks: set[int] = set()  # where it is to take snapshots
+        self.turn = 0  # where the conversation's next turn should resume
+
+    @property
+    def whole_length(self) -> int:
+        return len(self._tokens) - len(self._tokens) % self._page_size
+
+    def boundary(self, length: int) -> bytes:
+        """The name of the page that ends the first `length` tokens."""
+        return self.hashes((length - 1) // self._page_size, length)[0]
 
     def hashes(self, first_page: int, length: int) -> list[bytes]:
         """The names of the pages from `first_page` that hold the first `length` tokens."""

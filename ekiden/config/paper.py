@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ekiden.config.schema import Config
-from ekiden.config.sizes import engine_sizes
+from ekiden.config.sizes import compute_dtype, engine_sizes
 from ekiden.core.errors import EkidenError
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import RoleName
@@ -41,12 +41,13 @@ def paper_worker(config: Config, role: RoleName) -> PaperWorker:
     pages = installation.pages_in(free_bytes, installation.kv_copies)
     if pool.kv_cache_gib is not None:
         pages = min(pages, installation.pages_in(pool.kv_cache_gib * _GIB))
-    max_context = min(limits.max_context, pages * installation.layout.page_size)
+    rank_pages = pages // limits.ranks
+    max_context = min(limits.max_context, rank_pages * installation.layout.page_size)
     if max_context < (config.max_context or 2):
-        weights_gib = installation.shape.weights * installation.weight_bytes / _GIB
+        weights_gib = installation.held_weight_bytes / _GIB
         memory_gib = installation.chips * installation.profile.memory_bytes / _GIB
         raise EkidenError(
-            f"{config.model} does not fit a {role} worker of {pool.tensor_parallel} devices: its weights "
+            f"{config.model} does not fit a {role} worker of {pool.devices} devices: its weights "
             f"take {weights_gib:.0f} of {memory_gib:.0f} GiB, which leaves KV for {max_context} tokens."
         )
     host_bytes = installation.chips * installation.profile.host_memory_bytes / 2
@@ -56,9 +57,9 @@ def paper_worker(config: Config, role: RoleName) -> PaperWorker:
     info = replace(
         info,
         limits=replace(limits, max_context=max_context),
-        pages=pages,
+        pages=rank_pages * limits.ranks,
         host_pages=host_pages,
-        page_share=installation.kv_copies / installation.devices,
+        page_share=installation.kv_copies / installation.tensor_parallel,
     )
     return PaperWorker(info, _costs(config, installation), installation.chips)
 
@@ -67,10 +68,11 @@ def _install(config: Config, role: RoleName) -> tuple[Installation, RunnerInfo]:
     shape, settings = read_shape(fetch(config.model, weights=False)), config.engine_settings(role, 1)
     platform = "cpu" if config.hardware == "auto" else config.hardware.partition("-")[0]
     layout, limits = engine_sizes(settings, shape, platform)
-    weight_bytes = 1 if shape.quantized or config.quantization != "auto" else bytes_of(layout.dtype)
-    if config.kv_dtype == "fp8":
-        layout = replace(layout, dtype="float8_e4m3fn")
-    installation = Installation(shape, layout, weight_bytes, profile_of(config), settings.tensor_parallel)
+    quantized = shape.quantized or config.quantization != "auto"
+    weight_bytes = 1 if quantized else bytes_of(compute_dtype(settings, platform))
+    installation = Installation(
+        shape, layout, weight_bytes, profile_of(config), settings.tensor_parallel, limits.ranks
+    )
     return installation, RunnerInfo(ModelIdentity("none (timed)", shape.vocab_size, layout), limits, pages=0)
 
 

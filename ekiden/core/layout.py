@@ -88,6 +88,10 @@ class CacheLayout:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def whole_pages(self, tokens: int) -> int:
+        """In tokens."""
+        return tokens - tokens % self.page_size
+
     def frames_in_flight(self, step_tokens: int, device_pages: float) -> int:
         """How many frames may be on their way at once, in each direction.
 

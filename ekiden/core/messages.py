@@ -169,7 +169,7 @@ class Report:
     costs: StepCosts
     prefill_busy_s: float = 0  # spent on prompts' tokens since the worker started, steps' overheads aside
     outputs: Sequence[Output] = ()
-    device: CacheChanges = CacheChanges()
+    device: Sequence[CacheChanges] = ()  # by rank; empty if none has changed
     host: CacheChanges = CacheChanges()
     compilations: int = 0
     pulled_bytes: Mapping[str, int] = field(default_factory=dict)  # by transport, since the last report

@@ -66,7 +66,8 @@ class Runner(Protocol):
     def submit(self, plan: StepPlan) -> Pending[StepResult]: ...
 
     def constrain(self, masks: Mapping[int, bytes]) -> None:
-        """Let the last plan draw, if it has constrained spans. This comes before the next plan.
+        """Let the last plan draw, if it has constrained spans. Only then may its result be awaited,
+        or another plan be submitted.
 
         A mask depends on the token before, which may have been unknown when the plan was submitted.
         There is one for each such span's slot: a bit for each token, lowest first, in whole 32-bit words.

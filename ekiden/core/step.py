@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from ekiden.core.request import Logprobs, Sampling, Tokens
 
+MAX_MIDWAYS = 4
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -43,6 +45,13 @@ class History(NamedTuple):
     prompt_length: int
 
 
+class Midway(NamedTuple):
+    """A snapshot of the recurrent state inside a span, which so need not end there."""
+
+    length: int  # of the sequence, at that point
+    pages: Sequence[int]
+
+
 class Span(NamedTuple):
     """One sequence's part of a step: compute the KV of positions `start` to `start + length`."""
 
@@ -59,6 +68,7 @@ class Span(NamedTuple):
     # A slot's recurrent state is zero at position 0. These are the pages of a snapshot, or none.
     restore: Sequence[int] = ()  # copied to the slot before the plan
     save: Sequence[int] = ()  # copied from it after the plan
+    midway: Midway | None = None  # in at most `MAX_MIDWAYS` spans of a rank
 
 
 def smallest_shape(shapes: Sequence[StepShape], limits: Limits, spans: Sequence[Span]) -> StepShape:

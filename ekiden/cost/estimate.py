@@ -10,7 +10,6 @@ from ekiden.cost.model import Link, Links, StepCosts
 from ekiden.cost.shape import ModelShape
 
 _USABLE_MEMORY = 0.9  # the rest is for a step's temporaries and for transfers
-_TOKENS_PER_SNAPSHOT = 16_384  # how much cached context shares one copy of the recurrent state
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +20,12 @@ class Installation:
     layout: CacheLayout
     weight_bytes: int  # of one weight
     profile: Profile
-    devices: int
+    tensor_parallel: int
+    ranks: int
+
+    @property
+    def devices(self) -> int:
+        return self.tensor_parallel * self.ranks
 
     @property
     def chips(self) -> float:
@@ -33,8 +37,17 @@ class Installation:
 
     @property
     def kv_copies(self) -> float:
-        """With more devices than KV heads, several devices hold each head."""
-        return max(1, self.devices / self.shape.kv_heads)
+        """With more devices in a rank than KV heads, several devices hold each head."""
+        return max(1, self.tensor_parallel / self.shape.kv_heads)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.layout.state.bytes if self.layout.state else 0
+
+    @property
+    def held_weight_bytes(self) -> int:
+        """Each rank has its own copy of the layers' dense weights."""
+        return (self.shape.weights + (self.ranks - 1) * self.shape.dense_weights) * self.weight_bytes
 
     def step_costs(self) -> StepCosts:
         shape, profile, chips = self.shape, self.profile, self.chips
@@ -46,25 +59,30 @@ class Installation:
         # Two all-reduces a layer, each sending a token's activations twice, over four links.
         sharded = self.devices > 1
         exchange_s = sharded * shape.layers * 2 * 2 * shape.hidden * 2 / (4 * profile.ici_bytes_per_s)
+        efficiency = profile.ranked_expert_efficiency if self.ranks > 1 else profile.expert_efficiency
+        token_s = dense_s + expert_flops / (flops * efficiency) + exchange_s
         pair_flops = 4 * shape.attention_layers * shape.heads * shape.head_dim
         return StepCosts(
             fixed_s=shape.layers * (profile.layer_s + sharded * 2 * profile.collective_s)
-            + (shape.dense_weights + shape.output_weights) * self.weight_bytes / bytes_per_s,
+            + (self.ranks * shape.dense_weights + shape.output_weights) * self.weight_bytes / bytes_per_s,
             experts_s=shape.expert_weights * self.weight_bytes / bytes_per_s,
             # A stream's products mostly hide behind the reading of the weights.
-            stream_s=dense_s + 2 * shape.output_weights / flops + shape.state_bytes / bytes_per_s,
-            token_s=dense_s + expert_flops / (flops * profile.expert_efficiency) + exchange_s,
+            stream_s=dense_s + 2 * shape.output_weights / flops + self.state_bytes / bytes_per_s,
+            token_s=token_s,
             context_s=self.token_bytes * self.kv_copies / bytes_per_s,
             pair_s=pair_flops / (chips * profile.flops * profile.attention_efficiency),
             expert_miss=1 - touched,
+            ranks=self.ranks,
+            idle_share=(dense_s + exchange_s) / token_s,
         )
 
     def links(self, transport: str) -> Links:
         profile = self.profile
 
         def link(bytes_per_s: float) -> Link:
-            fixed_s = profile.pull_latency_s + self.shape.state_bytes / bytes_per_s
-            return Link(fixed_s, self.token_bytes / bytes_per_s)
+            return Link(
+                profile.pull_latency_s, self.token_bytes / bytes_per_s, self.state_bytes / bytes_per_s
+            )
 
         network = link(profile.dcn_bytes_per_s if transport == "dcn" else profile.grpc_bytes_per_s)
         group = link(profile.ici_bytes_per_s) if transport == "ici" else network
@@ -72,12 +90,11 @@ class Installation:
 
     def free_bytes(self, sequences: int) -> float:
         """What the weights and the running sequences' recurrent state leave for pages."""
-        taken = self.shape.weights * self.weight_bytes + sequences * self.shape.state_bytes
+        taken = self.held_weight_bytes + sequences * self.state_bytes
         return self.chips * self.profile.memory_bytes * _USABLE_MEMORY - taken
 
     def pages_in(self, memory_bytes: float, copies: float = 1) -> int:
-        snapshot_bytes = self.shape.state_bytes * self.layout.page_size / _TOKENS_PER_SNAPSHOT
-        return max(0, int(memory_bytes // (self.layout.page_bytes * copies + snapshot_bytes)))
+        return max(0, int(memory_bytes // (self.layout.page_bytes * copies)))
 
 
 def bytes_of(dtype: str) -> int:

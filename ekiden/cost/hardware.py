@@ -20,6 +20,7 @@ class Profile:
     memory_efficiency: float = 0.8
     dense_efficiency: float = 0.5
     expert_efficiency: float = 0.047  # with the routing, sorting and exchange of tokens
+    ranked_expert_efficiency: float = 0.09  # the same, with data-parallel attention
     attention_efficiency: float = 0.4
     layer_s: float = 20e-6
     collective_s: float = 33e-6  # a sharded layer has two

@@ -1,7 +1,7 @@
 """The cost model itself: a few prices, and the quantities that they multiply."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -13,6 +13,25 @@ class Work(NamedTuple):
     tokens: int = 0  # of prompts, with the padding up to the compiled shape
     context: int = 0  # tokens whose KV is read
     pairs: float = 0  # of a prompt's token and one that it attends to
+    idle: int = 0  # tokens that only pad the other ranks to the busiest one's shape
+
+    def with_streams(self, streams: int, context: int) -> "Work":
+        return Work(self.streams + streams, self.tokens, self.context + context, self.pairs)
+
+    def with_chunk(self, start: int, tokens: int) -> "Work":
+        pairs = self.pairs + attention_pairs(start, tokens)
+        return Work(self.streams, self.tokens + tokens, self.context + start + tokens, pairs)
+
+
+def joint_work(ranks: Sequence[Work], shape_tokens: int = 0) -> Work:
+    """Of a step, from each rank's with no padding. Attention takes all ranks as long as the busiest."""
+    streams, tokens = sum([rank.streams for rank in ranks]), sum([rank.tokens for rank in ranks])
+    context, pairs = max([rank.context for rank in ranks]), max([rank.pairs for rank in ranks])
+    idle = 0
+    if tokens:
+        tokens += shape_tokens - max([rank.streams + rank.tokens for rank in ranks])
+        idle = len(ranks) * shape_tokens - streams - tokens
+    return Work(streams, tokens, len(ranks) * context, len(ranks) * pairs, idle)
 
 
 class StepCosts(NamedTuple):
@@ -23,15 +42,17 @@ class StepCosts(NamedTuple):
     context_s: float
     pair_s: float
     expert_miss: float  # the chance that one token does not choose a given expert
+    ranks: float = 1
+    idle_share: float = 0  # of `token_s`, what a token costs that goes to no expert
 
     def parts_s(self, work: Work) -> tuple[float, ...]:
         """A step's time, by the price that it comes from."""
-        streams, tokens, context, pairs = work
+        streams, tokens, context, pairs, idle = work
         return (
             self.fixed_s,
             self.experts_s * (1 - self.expert_miss ** (streams + tokens)),
             self.stream_s * streams,
-            self.token_s * tokens,
+            self.token_s * (tokens + self.idle_share * idle),
             self.context_s * context,
             self.pair_s * pairs,
         )
@@ -40,12 +61,19 @@ class StepCosts(NamedTuple):
         return sum(self.parts_s(work))
 
     def decode_s(self, streams: int, context: int) -> float:
-        return sum(self.parts_s(Work(streams, 0, context)))
+        """However evenly streams are spread, the busiest rank has up to one more than the others."""
+        uneven = (self.ranks - 1) * context / streams if streams else 0
+        return sum(self.parts_s(Work(streams, 0, context + int(uneven))))
 
     def prefill_s(self, start: int, tokens: int, step_tokens: int) -> float:
-        """For the prompt tokens from `start`, when full steps of `step_tokens` share their overhead."""
-        token_s = self.token_s + (self.fixed_s + self.experts_s) / step_tokens
-        return tokens * token_s + attention_pairs(start, tokens) * self.pair_s + start * self.context_s
+        """For the prompt tokens from `start`, when full steps of `step_tokens` share their overhead.
+
+        A prompt runs on one rank. This is its time if the others have none.
+        """
+        token_s = self.token_s * (1 + (self.ranks - 1) * self.idle_share)
+        token_s += (self.fixed_s + self.experts_s) / step_tokens
+        attention_s = attention_pairs(start, tokens) * self.pair_s + start * self.context_s
+        return tokens * token_s + self.ranks * attention_s
 
     def chunk_overhead_s(self, streams: int) -> float:
         """What any prompt chunk adds, however small: to a step of `streams`, or as a step of its own."""
@@ -64,11 +92,12 @@ def attention_pairs(start: int, tokens: int) -> float:
 
 
 class Link(NamedTuple):
-    fixed_s: float  # the round trips, and a sequence's recurrent state if the model has any
+    fixed_s: float  # the round trips
     token_s: float
+    state_s: float = 0  # a snapshot of recurrent state
 
     def pull_s(self, tokens: int) -> float:
-        return self.fixed_s + tokens * self.token_s if tokens > 0 else 0.0
+        return self.fixed_s + self.state_s + tokens * self.token_s if tokens > 0 else 0.0
 
 
 class Links(NamedTuple):
@@ -82,7 +111,7 @@ class Costs(NamedTuple):
     links: Links
 
     def scaled(self, factor: float) -> "Costs":
-        links = (Link(link.fixed_s * factor, link.token_s * factor) for link in self.links)
+        links = (Link(*(price * factor for price in link)) for link in self.links)
         return Costs(self.step.scaled([factor] * PRICES), Links(*links))
 
 

@@ -21,7 +21,6 @@ class ModelShape:
     experts: int
     experts_per_token: int
     expert_weights: int  # of all experts in all layers
-    state_bytes: int  # the matrices of a sequence's recurrent state, in float32
     quantized: bool
     recurrence: Recurrence | None
 
@@ -42,11 +41,10 @@ def shape_of(spec: ModelSpec) -> ModelShape:
     query_matrices = 2 + spec.gated_attention  # queries, output, and perhaps a gate
     dense_rows = spec.attention_layers * spec.head_dim * (query_matrices * spec.heads + 2 * spec.kv_heads)
     dense_rows += (spec.layers - len(spec.expert_layers)) * 3 * spec.ffn
-    state_bytes = expert_rows = 0
+    expert_rows = 0
     if state := spec.recurrence:
         keys, values = state.key_heads * state.key_dim, state.value_heads * state.value_dim
         dense_rows += len(state.layers) * (2 * keys + 3 * values)
-        state_bytes = len(state.layers) * values * state.key_dim * 4
     if experts := spec.experts:
         dense_rows += len(experts.layers) * (experts.total + 3 * experts.shared_width)
         expert_rows = len(experts.layers) * experts.total * 3 * experts.width
@@ -65,7 +63,6 @@ def shape_of(spec: ModelSpec) -> ModelShape:
         experts=experts.total if experts else 0,
         experts_per_token=experts.per_token if experts else 0,
         expert_weights=expert_rows * spec.hidden,
-        state_bytes=state_bytes,
         quantized=spec.quantized,
         recurrence=spec.recurrence,
     )

@@ -472,6 +472,8 @@ class StepCosts(_message.Message):
     CONTEXT_S_FIELD_NUMBER: _builtins.int
     PAIR_S_FIELD_NUMBER: _builtins.int
     EXPERT_MISS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    IDLE_SHARE_FIELD_NUMBER: _builtins.int
     fixed_s: _builtins.float
     experts_s: _builtins.float
     stream_s: _builtins.float
@@ -479,6 +481,8 @@ class StepCosts(_message.Message):
     context_s: _builtins.float
     pair_s: _builtins.float
     expert_miss: _builtins.float
+    ranks: _builtins.float
+    idle_share: _builtins.float
     def __init__(
         self,
         *,
@@ -489,10 +493,12 @@ class StepCosts(_message.Message):
         context_s: _builtins.float = ...,
         pair_s: _builtins.float = ...,
         expert_miss: _builtins.float = ...,
+        ranks: _builtins.float = ...,
+        idle_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_s", b"context_s", "expert_miss", b"expert_miss", "experts_s", b"experts_s", "fixed_s", b"fixed_s", "pair_s", b"pair_s", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_s", b"context_s", "expert_miss", b"expert_miss", "experts_s", b"experts_s", "fixed_s", b"fixed_s", "idle_share", b"idle_share", "pair_s", b"pair_s", "ranks", b"ranks", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -504,17 +510,20 @@ class Link(_message.Message):
 
     FIXED_S_FIELD_NUMBER: _builtins.int
     TOKEN_S_FIELD_NUMBER: _builtins.int
+    STATE_S_FIELD_NUMBER: _builtins.int
     fixed_s: _builtins.float
     token_s: _builtins.float
+    state_s: _builtins.float
     def __init__(
         self,
         *,
         fixed_s: _builtins.float = ...,
         token_s: _builtins.float = ...,
+        state_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_s", b"fixed_s", "token_s", b"token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_s", b"fixed_s", "state_s", b"state_s", "token_s", b"token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,7 +680,9 @@ class Report(_message.Message):
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
     @_builtins.property
-    def device(self) -> Global___CacheChanges: ...
+    def device(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChanges]:
+        """by rank"""
+
     @_builtins.property
     def host(self) -> Global___CacheChanges: ...
     @_builtins.property
@@ -687,7 +698,7 @@ class Report(_message.Message):
         commands_seen: _builtins.int = ...,
         load: Global___Load | None = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
-        device: Global___CacheChanges | None = ...,
+        device: _abc.Iterable[Global___CacheChanges] | None = ...,
         host: Global___CacheChanges | None = ...,
         compilations: _builtins.int = ...,
         pulled_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
@@ -697,7 +708,7 @@ class Report(_message.Message):
         draining: _builtins.bool = ...,
         tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "device", b"device", "host", b"host", "load", b"load", "tally", b"tally"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "host", b"host", "load", b"load", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "draining", b"draining", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role", "tally", b"tally"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...

@@ -12,6 +12,7 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
     streams, decoding = [], []
     context = prefill_tokens = 0
     prefill_s = urgent_s = 0.0
+    ranks_s = [0.0] * round(costs.ranks)
     for sequence in sequences:
         if sequence.batch:
             continue
@@ -26,6 +27,7 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
             work_s = costs.prefill_s(start, sequence.length - start, step_tokens)
             prefill_tokens += sequence.length - start
             prefill_s += work_s
+            ranks_s[sequence.rank] += work_s - (sequence.length - start) * costs.token_s
             # One that cannot meet its target lets a new prompt pass, if its last deadline is far enough off.
             target_s = sequence.due_s - sequence.arrived_s
             if sequence.overdue_s is None:
@@ -33,6 +35,8 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
             else:
                 can_wait = sequence.overdue_s - now > 1.5 * work_s + (target_s if target_s < math.inf else 0)
             urgent_s += 0 if can_wait else work_s
+    # Ranks work side by side, in all but the experts.
+    overlap = 1 - (sum(ranks_s) - max(ranks_s)) / prefill_s if prefill_s else 1
     return Load(
         *load[:4],
         streams=len(streams),
@@ -40,6 +44,6 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
         tpot_s=min([sequence.tpot_s for sequence in streams], default=math.inf),
         slack_s=slack_s(decoding, costs.decode_s(len(streams), context), now),
         prefill_tokens=prefill_tokens,
-        prefill_s=prefill_s,
-        urgent_s=urgent_s,
+        prefill_s=prefill_s * overlap,
+        urgent_s=urgent_s * overlap,
     )

@@ -1,8 +1,12 @@
 """A request's state inside one worker."""
 
+import math
+from dataclasses import replace
+from functools import cached_property
+
 from ekiden.cache.table import PageTable
 from ekiden.core.messages import Source, Start
-from ekiden.core.request import Pace
+from ekiden.core.request import Pace, Sampling
 
 
 class Sequence:
@@ -22,8 +26,14 @@ class Sequence:
         self.table = PageTable(self.tokens, request.hash_seed, request.page_hashes, page_size)
         self.length = len(self.tokens)
         self.computed = 0
+        self.prompt_length = self.length - request.pace.generated
         self.slot = -1  # while it waits for admission
+        self.rank = 0
         self.admissions = 0
+        self.state_limit: int | None = None  # the last position whose recurrent state it expects to get
+        self.strandings = 0  # how often it has not got that
+        self.counted = False  # whether its slot has the counts for its penalties
+        self.compiling = False  # its grammar
         self.cached_tokens = 0
         self.expected_tokens = start.expected_tokens
         self.sources: list[Source] = [start.source] if start.source else []
@@ -56,4 +66,22 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens' KV may come from elsewhere. A step needs one token left, to sample after."""
-        return len(self.tokens) - (not self.held)
+        most = len(self.tokens) - (not self.held)
+        return most if self.state_limit is None else min(most, self.state_limit)
+
+    @property
+    def chunk(self) -> int:
+        """The most of its gap that one step may close. A snapshot can only be taken where a step ends."""
+        marks = self.table.marks
+        return (min(marks) if marks else self.length) - self.computed
+
+    @property
+    def sampling(self) -> Sampling:
+        """For its next token."""
+        return self.request.sampling if self.length >= self.request.min_length else self._without_stops
+
+    @cached_property
+    def _without_stops(self) -> Sampling:
+        sampling = self.request.sampling
+        bias = dict(sampling.logit_bias) | dict.fromkeys(self.request.stop_tokens, -math.inf)
+        return replace(sampling, logit_bias=tuple(bias.items()))

@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 
 from ekiden.core.step import Limits, StepPlan, StepShape, smallest_shape
-from ekiden.cost.model import Work, attention_pairs
+from ekiden.cost.model import Work, joint_work
 
 
 def work_of(plan: StepPlan, shapes: Sequence[StepShape], limits: Limits) -> Work:
     """For one of the plan's steps. `shapes` are in order."""
-    streams = tokens = context = 0
-    pairs = 0.0
+    ranks = [Work()] * limits.ranks
     for span in plan.spans:
-        context += span.start + span.length
+        rank = span.slot // limits.rank_sequences
         if span.length == 1:
-            streams += 1
+            ranks[rank] = ranks[rank].with_streams(1, span.start + 1)
         else:
-            tokens += span.length
-            pairs += attention_pairs(span.start, span.length)
-    if tokens:
-        tokens = smallest_shape(shapes, limits, plan.spans).tokens - streams
-    return Work(streams, tokens, context, pairs)
+            ranks[rank] = ranks[rank].with_chunk(span.start, span.length)
+    return joint_work(ranks, smallest_shape(shapes, limits, plan.spans).tokens)

@@ -42,7 +42,7 @@ def run_worker(roles: list[RoleName], options: Options, parts: Parts) -> None:
     if options.coordinator is None:
         names = [f"{socket.gethostname()}-{port}" for port in ports]
     members = [
-        Member(f"{role}-{name}", role, config.pool(role).tensor_parallel)
+        Member(f"{role}-{name}", role, config.pool(role).devices)
         for role, name in zip(roles, names, strict=True)
     ]
     group = form_group(config, members)

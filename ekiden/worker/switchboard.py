@@ -63,16 +63,19 @@ class Switchboard:
                 owner.outputs.append(output)
                 if output.status.final:
                     del self._owners[output.id]
-        scheduler, cache = self._scheduler, self._scheduler.cache
+        scheduler, tiers = self._scheduler, self._scheduler.cache.tiers
         state = (
             scheduler.load(now),
             scheduler.role.name,
             scheduler.pacer.costs,
             scheduler.pacer.prefill_busy_s,
         )
-        changes = cache.device.take_changes(), cache.host.take_changes()
+        ranks = [pool.take_changes() for pool in tiers.ranks]
+        changes = ranks if any(ranks) else [], tiers.host.take_changes()
         for line in self._lines:
-            device, host = changes if line.reports else (cache.device.contents(), cache.host.contents())
+            device, host = changes
+            if not line.reports:
+                device, host = [pool.contents() for pool in tiers.ranks], tiers.host.contents()
             telling = (line.commands_seen, state, self.draining, self._tally)
             if line.outputs or device or host or pulled_bytes or line.told != telling:
                 report = Report(

@@ -31,7 +31,7 @@ class Demand(NamedTuple):
 
     def use(self, split: Split, config: Config) -> float:
         """How full the busier pool would be. Decode workers take small prompts where that helps."""
-        size_ratio = config.prefill.tensor_parallel / config.decode.tensor_parallel
+        size_ratio = config.prefill.devices / config.decode.devices
         prompts = _LOCAL_COST * size_ratio * self.prefill  # in decode workers
         if not split.prefill:
             return (_COLOCATED_FACTOR * prompts + self.decode) / split.decode
@@ -46,7 +46,7 @@ class Meter:
     def __init__(self, config: Config) -> None:
         self._worth: dict[RoleName, float] = {
             "prefill": 1,
-            "decode": config.decode.tensor_parallel / config.prefill.tensor_parallel,
+            "decode": config.decode.devices / config.prefill.devices,
         }
         self._totals: dict[Worker, tuple[float, Tally]] = {}
         self._last_s = -math.inf

@@ -16,7 +16,7 @@ class Split(NamedTuple):
         return cls(config.prefill.workers, config.decode.workers)
 
     def devices(self, config: Config) -> int:
-        return self.prefill * config.prefill.tensor_parallel + self.decode * config.decode.tensor_parallel
+        return self.prefill * config.prefill.devices + self.decode * config.decode.devices
 
 
 def allowed_splits(config: Config, suffices: Callable[[Split], bool]) -> list[Split]:

@@ -125,5 +125,5 @@ def _new_group(config: Config, kind: Kind, units: Collection[Unit]) -> Group:
     for role in kind:
         name = next(name for index in count() if (name := f"{role}-{index}") not in taken)
         taken.add(name)
-        members.append(Member(name, role, config.pool(role).tensor_parallel))
+        members.append(Member(name, role, config.pool(role).devices))
     return form_group(config, members)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
+from ekiden.config.schema import Pool
 from ekiden.core.errors import EkidenError
 from ekidenctl.load.render import print_report
 from ekidenctl.load.report import Report
@@ -29,9 +30,9 @@ def runs_with_progress() -> Iterator[Callable[[Scenario, float], Report]]:
 def describe_pools(scenario: Scenario) -> str:
     prefill, decode = scenario.config.prefill, scenario.config.decode
     if not prefill.workers:
-        return f"{decode.workers} colocated (TP {decode.tensor_parallel})"
+        return f"{decode.workers} colocated ({_layout(decode)})"
     pools = {"prefill": prefill, "decode": decode}
-    return " + ".join(f"{pool.workers} {role} (TP {pool.tensor_parallel})" for role, pool in pools.items())
+    return " + ".join(f"{pool.workers} {role} ({_layout(pool)})" for role, pool in pools.items())
 
 
 def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) -> None:
@@ -50,3 +51,7 @@ def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) ->
     what = "Simulated capacity" if load is None else "Simulated"
     title = f"{what}: {scenario.workload.name} on {describe_pools(scenario)}, policy {scenario.policy}"
     print_report(best, title, as_json=as_json, simulated=True, policy=scenario.policy)
+
+
+def _layout(pool: Pool) -> str:
+    return f"DP {pool.data_parallel} x " * (pool.data_parallel > 1) + f"TP {pool.tensor_parallel}"

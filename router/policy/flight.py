@@ -13,6 +13,7 @@ from router.generation import Job
 from router.policy.worker import Worker
 
 TTFT_AIM = 0.9  # of the target; the rest is for errors of prediction
+_REWRITTEN_TOKENS = 64  # 93% of recorded coding agents' turns keep all but this much of the last prompt
 
 
 @dataclass(eq=False, slots=True)
@@ -89,7 +90,7 @@ class Flight:
             self.pace(now),
             min_length=len(job.prompt) + job.min_tokens,
             grammar=job.grammar,
-            lasting_tokens=len(job.prompt) if job.lasting_tokens is None else job.lasting_tokens,
+            lasting_tokens=_lasting_tokens(job),
         )
 
     def forget(self, leg: Leg) -> None:
@@ -99,3 +100,8 @@ class Flight:
             self.running = None
         else:
             self.held = None
+
+
+def _lasting_tokens(job: Job) -> int:
+    length = len(job.prompt)
+    return length - min(_REWRITTEN_TOKENS, length // 8) if job.lasting_tokens is None else job.lasting_tokens

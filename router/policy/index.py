@@ -1,48 +1,55 @@
-"""Which pages a worker holds."""
+"""Which pages a worker holds, and on which of its ranks."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from ekiden.core.hashing import deepest_snapshot, shared_pages
 from ekiden.core.messages import CacheChanges
 
 
 class Match(NamedTuple):
-    """How many of a prompt's first pages a worker has. Each count includes the one before."""
+    """How many of a prompt's first pages a worker can go on from. Each count includes the one before."""
 
-    on_device: int = 0
-    held: int = 0  # in either tier
+    on_device: int = 0  # of one rank
+    held: int = 0  # in any tier
     expected: int = 0  # once it has computed the prompts that it was given
 
 
 class PrefixIndex:
     """Exact, for it mirrors the worker's cache events, and so no larger than its cache."""
 
-    def __init__(self) -> None:
-        self._device: set[bytes] = set()
+    def __init__(self, ranks: int = 1, snapshot_pages: int = 0) -> None:
+        self._ranks: list[set[bytes]] = [set() for _ in range(ranks)]
         self._host: set[bytes] = set()
+        self._tiers = [*self._ranks, self._host]
+        self._snapshot_pages = snapshot_pages
         self.computing: dict[str, Sequence[bytes]] = {}  # by request, so that a cold burst finds its prefix
 
     def __len__(self) -> int:
-        return len(self._device) + len(self._host)
+        return sum(map(len, self._tiers))
 
-    def update(self, device: CacheChanges, host: CacheChanges) -> None:
-        for pages, changes in ((self._device, device), (self._host, host)):
+    def update(self, ranks: Sequence[CacheChanges], host: CacheChanges) -> None:
+        for pages, changes in (*zip(self._ranks, ranks, strict=False), (self._host, host)):
             pages.difference_update(changes.removed)
             pages.update(changes.stored)
 
     def match(self, hashes: Sequence[bytes]) -> Match:
-        held = on_device = _run(self._device, hashes, 0)
-        while hosted := _run(self._host, hashes, held):
-            held += hosted + _run(self._device, hashes, held + hosted)
+        held = on_device = max([_run(pages, hashes, 0) for pages in self._ranks])
+        while more := max([_run(pages, hashes, held) for pages in self._tiers]):
+            held += more
+        if self._snapshot_pages:  # pages past the last snapshot must be computed again
+            held = deepest_snapshot(hashes[:held], self._snapshot_pages, self._holds)
         expected = held
         for chain in self.computing.values():
-            # Hashes are chained, so two prompts agree on every page up to the last that they agree on.
-            pages = range(min(len(chain), len(hashes)))
-            if expected in pages and chain[expected] == hashes[expected]:
-                expected = bisect_left(pages, True, expected, key=lambda page: chain[page] != hashes[page])
-        return Match(on_device, held, expected)
+            expected = shared_pages(chain, hashes, expected)
+        return Match(min(on_device, held), held, expected)
+
+    def _holds(self, name: bytes) -> bool:
+        for pages in self._tiers:  # noqa: SIM110  (twice as fast as `any`)
+            if name in pages:
+                return True
+        return False
 
 
 def _run(pages: set[bytes], hashes: Sequence[bytes], first: int) -> int:

@@ -14,16 +14,19 @@ class PrefixMarket:
         self._page_size = flight.page_size
         hashes = flight.hashes(len(flight.tokens) - 1)
         self.matches = {w: w.index.match(hashes) for w in fleet.workers.values() if w.state != "incompatible"}
-        most = max((match.expected for match in self.matches.values()), default=0)
+        # A worker takes a snapshot where a prompt parts from one that it is computing, but only for its own.
+        recurrent = flight.identity.layout.state is not None
+        self._lendable = {w: match.held if recurrent else match.expected for w, match in self.matches.items()}
+        most = max(self._lendable.values(), default=0)
         lenders = sorted(
-            (w for w, match in self.matches.items() if match.expected == most),
+            (worker for worker, pages in self._lendable.items() if pages == most),
             key=lambda worker: (worker.state == "draining", self._ready_s(worker)),
         )
         self._best_lender = lenders[0] if lenders else None
         self._group_lenders = {worker.hello.group: worker for worker in reversed(lenders)}
 
     def own(self, worker: Worker) -> Supply:
-        """From its own two tiers."""
+        """From its own tiers and ranks."""
         on_device, held, expected = self.matches[worker]
         hosted = (held - on_device) * self._page_size
         return Supply(worker, expected * self._page_size, worker.hello.costs.links.host.pull_s(hosted))
@@ -32,7 +35,7 @@ class PrefixMarket:
         """With the rest from `lender`, or else from the worker that has most and can send it soonest."""
         own = self.own(worker)
         lender = lender or self._group_lenders.get(worker.hello.group) or self._best_lender
-        tokens = self.matches[lender].expected * self._page_size if lender else 0
+        tokens = self._lendable[lender] * self._page_size if lender else 0
         if lender is None or tokens <= own.tokens:
             return own
         link_s = worker.link_from(lender).pull_s(tokens - own.tokens)
@@ -40,7 +43,7 @@ class PrefixMarket:
         return Supply(worker, tokens, own.time_s + _SHARING * wait_s + link_s, lender, link_s)
 
     def _ready_s(self, lender: Worker) -> float:
-        match = self.matches[lender]
+        computing = self._lendable[lender] > self.matches[lender].held
         # A read waits for the running step, and pages that are still to be computed for the whole queue.
-        busy_s = lender.load.prefill_s if match.expected > match.held else lender.running_step_s / 2
+        busy_s = lender.load.prefill_s if computing else lender.running_step_s / 2
         return max(busy_s, lender.sending_until_s - self.now)

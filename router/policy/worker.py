@@ -18,7 +18,7 @@ class Worker:
         self.role: RoleName = hello.role
         self.state: Literal["ready", "draining", "incompatible"] = "ready"
         self.problem = ""
-        self.index = PrefixIndex()
+        self.index = PrefixIndex(self.limits.ranks, hello.info.identity.layout.snapshot_pages)
         self.own_costs = hello.costs.step  # as it has measured them
         self.costs = hello.costs.step  # as the router reckons with them
         self.reported = Load()

@@ -1,41 +1,57 @@
 """A runner with no model. Its next token is a checksum of what the planned pages really hold.
 
 So a wrong page, a stale slot or a token computed twice changes the output, and `continuation`
-says what the output must be without any cache.
+says what the output must be without any cache. A recurrent one also folds each token into its slot's
+state, which must then be that of the pages.
 """
 
+import math
 import zlib
 
 import numpy as np
 
-from ekiden.core.layout import CacheLayout
+from ekiden.core.layout import CacheLayout, StateLayout
+from ekiden.core.request import Logprobs
 from ekiden.core.runner import ModelIdentity, RunnerInfo
-from ekiden.core.step import Limits, StepResult
+from ekiden.core.step import Limits, StepResult, smallest_shape
 from ekiden.cost.model import Costs, Link, Links, StepCosts
 
 VOCAB_SIZE = 200
 POISON = VOCAB_SIZE - 1  # a prompt that starts with it has logits that are not finite
 _LINK = Link(0, 0)  # so that pulling always beats recomputing, however quick the steps prove
 COSTS = Costs(StepCosts(0.01, 0, 1e-3, 1e-3, 1e-6, 1e-7, 1), Links(_LINK, _LINK, _LINK))
+_RUBBISH = 0xBAD
 
 
-def next_token(context, seed):
-    return zlib.crc32(np.asarray(context, np.int32).tobytes(), seed & 0xFFFFFFFF) % (VOCAB_SIZE - 1)
+def checksum(context, start=0):
+    return zlib.crc32(np.asarray(context, np.int32).tobytes(), start & 0xFFFFFFFF)
 
 
-def continuation(prompt, max_tokens, seed=0, stop_tokens=()):
+def next_token(context, seed, banned=(), allowed=None):
+    """A ban gives way to a mask that leaves nothing else."""
+    allowed = range(VOCAB_SIZE - 1) if allowed is None else allowed
+    choices = [token for token in allowed if token not in banned] or allowed if banned else allowed
+    return choices[checksum(context, seed) % len(choices)] if len(choices) else -1
+
+
+def continuation(prompt, max_tokens, seed=0, stop_tokens=(), min_tokens=0):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + max_tokens:
-        tokens.append(next_token(tokens, seed))
+        tokens.append(next_token(tokens, seed, stop_tokens if len(tokens) < len(prompt) + min_tokens else ()))
         if tokens[-1] in stop_tokens:
             break
     return tokens[len(prompt) :]
 
 
-def checksum_info(pages=64, host_pages=0, page_size=4, weights="checksum", **limits):
-    layout = CacheLayout(layers=1, kv_heads=1, head_dim=1, page_size=page_size, dtype="int32")
+def checksum_info(
+    pages=64, host_pages=0, page_size=4, weights="checksum", snapshot_pages=0, ranks=1, **limits
+):
+    """`pages` are of each rank."""
+    state = StateLayout(snapshot_pages, 1, 1, 2, page_size, 0, "int32", "int32") if snapshot_pages else None
+    layout = CacheLayout(layers=1, kv_heads=1, head_dim=1, page_size=page_size, dtype="int32", state=state)
     limits = {"max_context": pages * page_size, "max_sequences": 6, "max_step_tokens": 16} | limits
-    return RunnerInfo(ModelIdentity(weights, VOCAB_SIZE, layout), Limits(**limits), pages, host_pages)
+    identity = ModelIdentity(weights, VOCAB_SIZE, layout)
+    return RunnerInfo(identity, Limits(**limits, ranks=ranks), ranks * pages, host_pages)
 
 
 class ChecksumRunner:
@@ -44,48 +60,100 @@ class ChecksumRunner:
     def __init__(self, info, shapes):
         self.info = info
         self.computed_tokens = 0
-        self._shapes = list(shapes)
-        self._page_size = info.identity.layout.page_size
-        self.pool = np.full(info.identity.layout.frame_shape(info.pages), -7, np.int32)
+        self._shapes = sorted(shapes)
+        self._layout = layout = info.identity.layout
+        self.pool = np.full(layout.frame_shape(info.pages), _RUBBISH, layout.frame_dtype)
         self._keys = self.pool[:, 0, 0, 0, :, 0]
         self._values = self.pool[:, 0, 0, 1, :, 0]
-        self._last = {}
+        self._last, self._states, self._histories = {}, {}, {}
+        self._draws = []  # that wait for their masks
 
     def submit(self, plan):
         lengths = [span.length for span in plan.spans]
-        assert any(sum(lengths) <= tokens and len(lengths) <= rows for tokens, rows in self._shapes)
+        smallest_shape(self._shapes, self.info.limits, plan.spans)
+        assert not self._draws
         assert min(lengths) >= 1
         assert sorted(lengths, key=lambda length: length > 1) == lengths
         assert len({span.slot for span in plan.spans}) == len(lengths)
-        assert plan.steps == 1 or all(span.length == 1 and span.sampling for span in plan.spans)
-        result = StepResult([self._run(span, plan.steps) for span in plan.spans])
+        assert plan.steps == 1 or all(s.length == 1 and s.sampling and not s.constrained for s in plan.spans)
+        saved = [page for span in plan.spans for page in span.save]
+        assert len(set(saved)) == len(saved)
+
+        for span in plan.spans:
+            self._begin(span)
+        result = StepResult([[] for _ in plan.spans])
+        for row, span in enumerate(plan.spans):
+            if span.sampling and span.sampling.top_logprobs is not None:
+                result.logprobs[row] = []
+            for step in range(plan.steps):
+                context = self._compute(span._replace(start=span.start + step, tokens=None) if step else span)
+                draw = span, context, result.tokens[row], result.logprobs.get(row, [])
+                if span.constrained:
+                    self._draws.append(draw)
+                elif span.sampling:
+                    self._draw(*draw)
+        for span in plan.spans:
+            for piece, page in enumerate(span.save):
+                self.pool[page] = self._states[span.slot] ^ piece
         return lambda: result
 
+    def constrain(self, masks):
+        draws, self._draws = self._draws, []
+        assert masks.keys() == {span.slot for span, *_ in draws}
+        for draw in draws:
+            bits = np.unpackbits(np.frombuffer(masks[draw[0].slot], np.uint8), bitorder="little")
+            self._draw(*draw, allowed=np.flatnonzero(bits[:VOCAB_SIZE]).tolist())
+
     def read_pages(self, pages):
-        assert len(pages) in self.info.identity.layout.frame_sizes
+        assert len(pages) in self._layout.frame_sizes
         return self.pool[list(pages)]
 
     def write_pages(self, pages, frame):
-        assert len(pages) in self.info.identity.layout.frame_sizes
+        assert len(pages) in self._layout.frame_sizes
         self.pool[list(pages)] = np.asarray(frame)
         return lambda: None
 
-    def _run(self, span, steps):
-        assert 0 <= span.slot < self.info.limits.max_sequences
+    def _begin(self, span):
+        limits = self.info.limits
+        assert 0 <= span.slot < limits.max_sequences
+        ranks = {page // self.info.rank_pages for page in [*span.pages, *span.restore, *span.save]}
+        assert ranks == {span.slot // limits.rank_sequences}
+        assert {len(span.restore), len(span.save)} <= {0, self._layout.snapshot_pages}
+        if span.restore:
+            [self._states[span.slot]] = {
+                int(self.pool[page].max()) ^ at for at, page in enumerate(span.restore)
+            }
+        if span.start == 0:
+            self._states[span.slot] = 0
+        if span.history:
+            self._histories[span.slot] = list(span.history.tokens), span.history.prompt_length
+
+    def _compute(self, span):
+        """Gives all the sequence's tokens, as the pages have them."""
         tokens = [self._last[span.slot]] if span.tokens is None else span.tokens
         assert len(tokens) == span.length
-        position, sampled = span.start, []
-        for _ in range(steps):
-            for token in tokens:
-                place = span.pages[position // self._page_size], position % self._page_size
-                self._keys[place], self._values[place] = token, position
-                position += 1
-                self.computed_tokens += 1
-            if span.sampling:
-                pages = list(span.pages)
-                assert self._values[pages].ravel()[:position].tolist() == list(range(position))
-                context = self._keys[pages].ravel()[:position]
-                tokens = [-1 if context[0] == POISON else next_token(context, span.sampling.seed)]
-                self._last[span.slot] = tokens[0]
-                sampled += tokens
-        return sampled
+        for position, token in enumerate(tokens, span.start):
+            page, offset = divmod(position, self._layout.page_size)
+            self._keys[span.pages[page], offset], self._values[span.pages[page], offset] = (
+                token % 2**31,
+                position,
+            )
+        self.computed_tokens += span.length
+        pages, end = list(span.pages), span.start + span.length
+        assert self._values[pages].ravel()[:end].tolist() == list(range(end))
+        context = self._keys[pages].ravel()[:end].tolist()
+        if self._layout.state:
+            self._states[span.slot] = checksum(context[span.start :], self._states[span.slot])
+            assert self._states[span.slot] == checksum(context)
+        return context
+
+    def _draw(self, span, context, tokens, logprobs, allowed=None):
+        banned = {token for token, bias in span.sampling.logit_bias if bias == -math.inf}
+        token = -1 if context[0] == POISON else next_token(context, span.sampling.seed, banned, allowed)
+        if span.sampling.penalises:
+            counted, _ = self._histories[span.slot]
+            assert counted == context
+            counted.append(token % 2**31)
+        self._last[span.slot] = token
+        tokens.append(token)
+        logprobs.append(Logprobs(-len(context), [token], [-len(context)]))

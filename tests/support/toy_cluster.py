@@ -31,6 +31,11 @@ TIMEOUT_S = 30
 TOY_COSTS = COSTS._replace(links=Links(*[Link(1e-4, 1e-5)] * 3))
 
 
+def toy_grammar(generated):
+    """The tokens that may come next. It depends on all that has been generated, and on nothing else."""
+    return range(sum(generated) % 7, VOCAB_SIZE - 1, 7)
+
+
 class ToyWorker:
     def __init__(self, cluster, name, roles, info):
         self.cluster, self.name = cluster, name
@@ -39,7 +44,8 @@ class ToyWorker:
         self.switchboard = Switchboard(self.scheduler)
         self.commands, self.reports, self.results, self.backups = deque(), deque(), deque(), deque()
         self.line = self.switchboard.connect(self.reports.append)
-        self.host = np.full(info.identity.layout.frame_shape(info.host_pages), -9, np.int32)
+        self.host = np.full(info.identity.layout.frame_shape(info.host_pages), 9, np.uint32)
+        self.compiling = deque()
         self.pulls = {}  # id: generator
         self.pulled_pages = Counter()
         self.view = cluster.fleet.add(name, Hello(name, name, name, roles[0].name, 0, info, TOY_COSTS))
@@ -48,6 +54,7 @@ class ToyWorker:
     def events(self):
         queues = {self.take_command: self.commands, self.send_report: self.reports}
         queues |= {self.finish_step: self.results, self.finish_backup: self.backups}
+        queues |= {self.finish_compiling: self.compiling}
         return [event for event, queue in queues.items() if queue] + [
             partial(self.continue_pull, pull_id) for pull_id in self.pulls
         ]
@@ -66,6 +73,9 @@ class ToyWorker:
         self.host[list(backup.host_pages)] = frame
         self.scheduler.cache.spill.finish(backup)
 
+    def finish_compiling(self):
+        self.scheduler.grammar_ready(self.compiling.popleft())
+
     def continue_pull(self, pull_id):
         try:
             next(self.pulls[pull_id])
@@ -81,13 +91,23 @@ class ToyWorker:
         scheduler.tick(now)
         for backup in scheduler.cache.spill.take_backups():
             self.backups.append((backup, self.runner.pool[backup.device_pages]))
+        self.compiling += [request.id for request in scheduler.take_grammars()]
+        self._constrain()
         while len(self.results) < 2 and (plan := scheduler.plan(now, self.cluster.steps)):
             self.results.append(self.runner.submit(plan))
+            self._constrain()
         for order in scheduler.pulls.take_orders():
             # A stopped pull is left running, as if its frames were already on the wire.
             if isinstance(order, StartPull):
                 self.pulls[order.id] = self._pull(order)
         self.switchboard.report(now, 0, {})
+
+    def _constrain(self):
+        if draws := self.scheduler.take_constrained():
+            masks = {draw.slot: np.isin(range(256), toy_grammar(draw.generated)) for draw in draws}
+            self.runner.constrain(
+                {slot: np.packbits(mask, bitorder="little").tobytes() for slot, mask in masks.items()}
+            )
 
     def _pull(self, pull):
         cluster, local = self.cluster, pull.source.worker == HOST_TIER
@@ -119,14 +139,17 @@ class ToyWorker:
     def check_pages(self):
         """Each page is pinned exactly as often as tables, leases and backups hold it."""
         scheduler, cache = self.scheduler, self.scheduler.cache
-        holds = {cache.device: Counter(), cache.host: Counter()}
+        holds = {pool: Counter() for pool in [*cache.tiers.ranks, cache.tiers.host]}
         for sequence in scheduler._roster.admitted.values():
-            holds[cache.device].update(sequence.table.pages)
+            holds[sequence.table.pool].update([*sequence.table.pages, *sequence.table.snapshot])
+        for pull in scheduler.pulls._pulls.values():
+            if pull.snapshot:
+                holds[pull.snapshot.pool].update(pull.snapshot.pages)
         for lease in scheduler.leases._leases.values():
             for pool, pages in lease.runs:
                 holds[pool].update(pages)
         for backup, _ in self.backups:
-            holds[cache.host].update(backup.host_pages)
+            holds[cache.tiers.host].update(backup.host_pages)
         for pool, held in holds.items():
             assert {page: pins for page, pins in enumerate(pool._pins) if pins} == held
             assert pool.in_use == len(held)
@@ -168,15 +191,18 @@ class ToyCluster:
         worker.switchboard.receive(Line(None), [Drain()], self.now)
         self.settle()
 
-    def submit(self, prompt, max_tokens, seed=0, stop_tokens=(), tenant="", targets=None):
+    def submit(
+        self, prompt, max_tokens, seed=0, stop_tokens=(), tenant="", targets=None, sampling=None, **options
+    ):
         key = next(self._numbers["job"])
         job = Job(
             token_array(prompt),
             max_tokens,
-            Sampling(seed=seed),
+            Sampling(seed=seed, **sampling or {}),
             frozenset(stop_tokens),
             tenant,
             targets or Targets(),
+            **options,
         )
         self.journeys[key] = self.dispatcher.submit(key, job, self.now)
         self.settle()
@@ -225,11 +251,11 @@ class ToyCluster:
         for worker in self.workers.values():
             cache = worker.scheduler.cache
             assert worker.view.load == worker.scheduler.load(0) == type(worker.view.load)()
-            assert worker.view.sequences == cache.host.in_use == 0
+            assert worker.view.sequences == cache.tiers.host.in_use == 0
             assert not cache._promising
             assert not worker.switchboard._owners
             index = worker.view.index
-            assert (index._device, index._host) == (set(cache.device._pages), set(cache.host._pages))
+            assert index._tiers == [set(pool._pages) for pool in [*cache.tiers.ranks, cache.tiers.host]]
             assert not index.computing
 
 

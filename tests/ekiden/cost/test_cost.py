@@ -23,7 +23,6 @@ def test_a_shape_counts_the_weights_that_the_model_has(tmp_path):
     hybrid_keys(tmp_path)
     assert read_shape(fetch(REAL_MODEL, weights=False)).weights == pytest.approx(134.5e6, rel=0.001)
     assert read_shape(tmp_path).weights == pytest.approx(397e9, rel=0.005)
-    assert read_shape(tmp_path).state_bytes == 180 << 20
 
 
 @pytest.mark.parametrize(

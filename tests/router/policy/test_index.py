@@ -19,7 +19,7 @@ def test_the_index_agrees_with_plain_sets(seed):
             changes.append(CacheChanges(list(wanted - tier), list(tier - wanted)))
             tier.clear()
             tier.update(wanted)
-        index.update(*changes)
+        index.update(changes[:1], changes[1])
         shared = rng.randrange(len(CHAIN) + 1)
         index.computing = {"a": CHAIN[:shared] + [b"other"] * rng.randrange(3), "b": [b"unrelated"] * 9}
 

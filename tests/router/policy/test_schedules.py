@@ -6,8 +6,15 @@ import pytest
 
 from ekiden.core.messages import SetRole
 from router.generation import JobError, Targets
-from tests.support.checksum_runner import POISON, continuation
-from tests.support.toy_cluster import TIMEOUT_S, ToyCluster
+from tests.support.checksum_runner import POISON, continuation, next_token
+from tests.support.toy_cluster import TIMEOUT_S, ToyCluster, toy_grammar
+
+
+def constrained_continuation(prompt, max_tokens, seed, stop_tokens, **_):
+    reply = []
+    while len(reply) < max_tokens and not (reply and reply[-1] in stop_tokens):
+        reply.append(next_token(prompt + reply, seed, allowed=toy_grammar(reply)))
+    return reply
 
 
 class Storm:
@@ -20,10 +27,12 @@ class Storm:
             steps=rng.choice([1, 3]),
             remote=rng.choice([True, False]),
             pages=rng.choice([16, 24, 64]),
+            snapshot_pages=rng.choice([0, 1, 3]),
+            ranks=rng.choice([1, 1, 2, 3]),
             host_pages=rng.choice([0, 3, 40]),
         )
         self.histories = [[rng.randrange(100) for _ in range(44)] for _ in range(3)]
-        self.expected, self.may_be_cut, self.kills = {}, set(), 0
+        self.expected, self.prompts, self.may_be_cut, self.kills = {}, {}, set(), 0
 
     def submit(self):
         rng = self.rng
@@ -32,14 +41,23 @@ class Storm:
             "max_tokens": rng.choice([1, 2, 5, 20]),
             "seed": rng.randrange(2),
             "stop_tokens": rng.choice([(), range(30)]),
+            "min_tokens": rng.choice([0, 0, 3]),
         }
         if rng.random() < 0.03:
             self.expected[self.cluster.submit([POISON, *prompt[1:]], **job)] = None
             return
         targets = rng.choice([Targets(), Targets(), Targets(batch=True), Targets(tpot_s=0.014)])
-        self.expected[self.cluster.submit(prompt, targets=targets, **job)] = reply = continuation(
-            prompt, **job
-        )
+        options = {
+            "sampling": {"presence_penalty": rng.choice([0, 1]), "top_logprobs": 1},
+            "targets": targets,
+        }
+        if rng.random() < 0.3:
+            job["min_tokens"] = 0
+            reply, options["grammar"] = constrained_continuation(prompt, **job), "toy"
+        else:
+            reply = continuation(prompt, **job)
+        key = self.cluster.submit(prompt, **job, **options)
+        self.expected[key], self.prompts[key] = reply, prompt
         self.histories.append(prompt + reply)
 
     def cancel(self):
@@ -75,7 +93,7 @@ class Storm:
         self.cluster.now += TIMEOUT_S * self.rng.choice([0.6, 1.1])
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(120))
 def test_every_job_gets_its_own_tokens_and_nothing_leaks(seed):
     storm = Storm(seed)
     cluster, rng = storm.cluster, storm.rng
@@ -99,5 +117,7 @@ def test_every_job_gets_its_own_tokens_and_nothing_leaks(seed):
             )
         else:
             assert tokens == expected
+            positions = [-one.chosen for progress in news for one in progress.logprobs]
+            assert positions == [len(storm.prompts[key]) + at for at in range(len(tokens))]
             assert [bool(progress.finish) for progress in news] == [False] * (len(news) - 1) + [True]
     cluster.check_at_rest()

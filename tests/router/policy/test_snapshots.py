@@ -1,0 +1,129 @@
+"""Recurrent state and ranks, through the real router and schedulers. Pages hold 4 tokens, and a snapshot takes 3."""
+
+import random
+
+import pytest
+
+from tests.support.checksum_runner import continuation
+from tests.support.toy_cluster import ToyCluster, computed, prompt_of
+
+
+def hybrid(prefill=0, decode=1, **options):
+    return ToyCluster(random.Random(0), prefill, decode, snapshot_pages=3, **options)
+
+
+def reused(cluster, prompt, **options):
+    tokens, last = cluster.complete(prompt, 5, **options)
+    assert tokens == continuation(prompt, 5)
+    cluster.check_at_rest()
+    return last.cached_tokens
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_a_turn_resumes_before_the_part_that_its_template_rewrites(prefill):
+    cluster, history = hybrid(prefill), prompt_of(90)
+    assert reused(cluster, [*history[:30], 1, 1, 1, 1, 1, 1], lasting_tokens=30) == 0
+    assert reused(cluster, [*history[:61], 1, 1, 1, 1, 1, 1], lasting_tokens=61) == 28
+    assert reused(cluster, history) == 60
+
+
+def test_after_a_hand_off_the_decode_worker_can_resume_the_next_turn_alone():
+    cluster = hybrid(prefill=1)
+    reused(cluster, prompt_of(43), lasting_tokens=38)
+    assert computed(cluster) == {"prefill-0": 43, "decode-0": 4}
+    cluster.kill("prefill-0")
+    assert reused(cluster, prompt_of(50)) == 36
+
+
+def test_a_branch_point_gets_a_snapshot_that_outlasts_its_conversations():
+    cluster, system = hybrid(pages=48), prompt_of(21)
+    found = [reused(cluster, system + prompt_of(40, first)) for first in range(1, 9)]
+    assert found == [0, 0, *[20] * 6]
+
+
+def test_a_conversation_s_old_snapshots_go_before_another_s_pages():
+    cluster = hybrid(pages=56)
+    reused(cluster, prompt_of(40, first=1), lasting_tokens=40)
+    for length in range(8, 100, 8):  # their twelve snapshots and their pages would fill the pool
+        assert reused(cluster, prompt_of(length), lasting_tokens=length) == length - 8
+    assert reused(cluster, prompt_of(50, first=1)) == 40
+
+
+def test_a_snapshot_comes_back_from_the_host_tier():
+    cluster = hybrid(pages=24, host_pages=100)
+    for first in range(4):
+        reused(cluster, prompt_of(50, first), lasting_tokens=48)
+    assert reused(cluster, prompt_of(60)) == 48
+    assert cluster.workers["decode-0"].pulled_pages["host"] == 12 + 3
+
+
+def test_a_snapshot_comes_from_a_peer():
+    cluster = hybrid(decode=1)
+    reused(cluster, prompt_of(50), lasting_tokens=48)
+    cluster.drain("decode-0")
+    newcomer = cluster.add("decode")
+    assert reused(cluster, prompt_of(60)) == 48
+    assert newcomer.pulled_pages["decode-0"] == 12 + 3
+
+
+def test_the_router_counts_what_can_be_resumed_and_not_what_matches():
+    cluster = hybrid()
+    reused(cluster, prompt_of(50), lasting_tokens=20)
+    worker = cluster.workers["decode-0"]
+    cluster.submit(prompt_of(60), 1)
+    [flight] = cluster.dispatcher._flights.values()
+    assert worker.scheduler.cache.tiers.count(flight.hashes(60)) == 12
+    assert worker.view.index.match(flight.hashes(60)).held == 5
+
+
+def test_a_cold_burst_computes_its_prefix_once():
+    cluster, prefix = hybrid(pages=200), prompt_of(162)
+    keys = {cluster.submit([*prefix, last, last], 2): [*prefix, last, last] for last in range(5)}
+    cluster.run()
+    assert all(cluster.tokens(key) == continuation(prompt, 2) for key, prompt in keys.items())
+    assert computed(cluster) == {"decode-0": 160 + 5 * (4 + 1)}
+
+
+def test_a_moved_stream_takes_its_state_along():
+    cluster = hybrid()
+    key = cluster.submit(prompt_of(30), 60)
+    cluster.run(until=lambda: len(cluster.tokens(key)) > 5)
+    cluster.add("decode")
+    cluster.drain("decode-0")
+    cluster.run()
+    assert cluster.tokens(key) == continuation(prompt_of(30), 60)
+    assert cluster.journeys[key].moves == 1
+    assert sum(computed(cluster).values()) == 30 + 59
+
+
+def test_a_hand_off_whose_state_is_lost_is_computed_again():
+    cluster = hybrid(prefill=1)
+    key, decoder = cluster.submit(prompt_of(30), 5), cluster.workers["decode-0"]
+    cluster.run(until=lambda: decoder.pulled_pages["prefill-0"] >= 8)
+    decoder.break_pull(*decoder.pulls)
+    cluster.run()
+    assert cluster.tokens(key) == continuation(prompt_of(30), 5)
+    assert computed(cluster)["decode-0"] == 30 + 4
+    cluster.check_at_rest()
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_streams_spread_over_ranks_and_a_turn_returns_to_its_own(snapshot_pages):
+    cluster = ToyCluster(random.Random(0), 0, 1, ranks=3, snapshot_pages=snapshot_pages)
+    worker = cluster.workers["decode-0"]
+    for first in range(3):
+        cluster.submit(prompt_of(41, first), 20, lasting_tokens=40)
+    cluster.run()
+    assert [len(pages) for pages in worker.view.index._ranks] == [15 + snapshot_pages] * 3
+    assert [reused(cluster, prompt_of(50, first)) for first in (2, 0, 1)] == [40] * 3
+    assert not worker.pulled_pages
+
+
+def test_a_shared_prefix_is_copied_between_ranks():
+    cluster = hybrid(ranks=3)
+    worker = cluster.workers["decode-0"]
+    reused(cluster, prompt_of(41), lasting_tokens=40)
+    keys = [cluster.submit([*prompt_of(41), last], 30) for last in range(3)]
+    cluster.run()
+    assert [cluster.news[key][-1].cached_tokens for key in keys] == [40] * 3
+    assert worker.pulled_pages["host"] == 2 * (10 + 3)
