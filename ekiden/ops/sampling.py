@@ -1,4 +1,4 @@
-"""Sampling without a sort: temperature, then top-k, then top-p over what top-k has kept.
+"""Sampling without a sort: temperature, min-p and top-k, then top-p over what those have kept.
 
 A draw is the largest of the logits plus Gumbel noise. The noise comes from the row's seed and
 position alone, and rounding in the logits changes the draw only when the best two nearly tie.
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-NOT_FINITE = -1
+NO_TOKEN = -1
 
 
 class Draws(NamedTuple):
@@ -19,16 +19,23 @@ class Draws(NamedTuple):
     temperature: jax.Array  # [S]; 0 is greedy
     top_p: jax.Array  # [S]
     top_k: jax.Array  # [S]; 0 keeps every token
+    min_p: jax.Array  # [S], as a share of the likeliest token's probability
     seed: jax.Array  # [S, 2] uint32
     position: jax.Array  # [S], of the token to be drawn
 
 
-def sample(logits: jax.Array, draws: Draws) -> jax.Array:
-    """A token for each row of the [S, vocab] float32 logits, or NOT_FINITE."""
+def sample(logits: jax.Array, draws: Draws, steered: jax.Array | None = None) -> jax.Array:
+    """A token for each row of the model's [S, vocab] float32 logits, or of `steered` in their place.
+
+    It is NO_TOKEN if the model's are not finite, or if the steered ones are all minus infinity.
+    """
+    possible = jnp.isfinite(logits.sum(axis=-1))
+    if steered is not None:
+        logits, possible = steered, possible & (steered.max(axis=-1) > -jnp.inf)
     random = draws.temperature > 0
     best = _argmax(logits)
     tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(logits, draws), best), lambda: best)
-    return jnp.where(jnp.isfinite(logits.sum(axis=-1)), tokens, NOT_FINITE)
+    return jnp.where(possible, tokens, NO_TOKEN)
 
 
 def _argmax(rows: jax.Array) -> jax.Array:
@@ -41,9 +48,9 @@ def _argmax(rows: jax.Array) -> jax.Array:
 
 
 def _draw(logits: jax.Array, draws: Draws) -> jax.Array:
-    kept = logits >= _kth_largest(logits, draws.top_k)[:, None]
     scores = (logits - logits.max(axis=-1, keepdims=True)) / draws.temperature[:, None]
-    scores = jnp.where(kept, scores, -jnp.inf)
+    dropped = (logits < _kth_largest(logits, draws.top_k)[:, None]) | (scores < jnp.log(draws.min_p)[:, None])
+    scores = jnp.where(dropped, -jnp.inf, scores)
 
     def noise(seed: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
@@ -54,7 +61,10 @@ def _draw(logits: jax.Array, draws: Draws) -> jax.Array:
 
 
 def _kth_largest(logits: jax.Array, k: jax.Array) -> jax.Array:
-    """Found a bit at a time, in a code whose order as integers is the order of the floats."""
+    """Found a bit at a time, in a code whose order as integers is the order of the floats.
+
+    Where fewer than k logits are finite it is NaN, than which nothing is less.
+    """
     sign = jnp.uint32(1 << 31)
 
     def decode(code: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
-"""From spans to the array that a draw reads, and back to named fields on the device."""
+"""The int32 arrays that go into a draw and come out of it, as the host and the device see them."""
 
-from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,39 +8,66 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import Span
+from ekiden.core.request import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from ekiden.ops.sampling import Draws
+from ekiden.ops.steering import BIAS_ENTRIES, Steering
 
-DRAW_WORDS = 7
-_DRAW = np.dtype(
-    [
-        ("slot", "i4"),
-        ("position", "i4"),
-        ("top_k", "i4"),
-        ("temperature", "f4"),
-        ("top_p", "f4"),
-        ("seed", "<u8"),
-    ]
-)
-_MAX_TEMPERATURE = 1e30  # fits a float32
+Ints: TypeAlias = NDArray[np.int32]
+
+_FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
+_INTS = "slot", "top_k", "biases", "logprobs", "position", "constrained"
+ROW = np.dtype([*((name, "f4") for name in _FLOATS), *((name, "i4") for name in _INTS), ("seed", "<u8")])
+ROW_WORDS = ROW.itemsize // 4
+_HUGE = 1e30  # this and its inverse fit a float32
 
 
-def pack_draws(
-    info: RunnerInfo, spans: Sequence[Span], rows: Sequence[int], size: int, step: int
-) -> NDArray[np.int32]:
-    draws = [(info.limits.max_sequences, 0, 0, 0.0, 1.0, 0)] * size
-    for row, span in zip(rows, spans, strict=True):
-        if sampling := span.sampling:
-            top_k = min(sampling.top_k, info.identity.vocab_size)
-            knobs = top_k, min(sampling.temperature, _MAX_TEMPERATURE), sampling.top_p, sampling.seed
-            position = span.start + span.length + step
-            draws[row] = span.slot, position, *(knobs if sampling.temperature > 0 else (0, 0.0, 1.0, 0))
-    return np.array(draws, _DRAW).view(np.int32).reshape(-1, DRAW_WORDS)
+def pack_row(slot: int, sampling: Sampling, vocab_size: int) -> tuple[Any, ...]:
+    """A `ROW`, with `position` and `constrained` still to be set."""
+    if not 0 <= (sampling.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+        raise ValueError(f"top_logprobs is not between 0 and {MAX_TOP_LOGPROBS}.")
+    random = sampling.temperature > 0  # a greedy row must not make the others wait for its filters
+    return (
+        min(sampling.temperature, _HUGE),
+        sampling.top_p if random else 1,
+        min(sampling.min_p, 1),
+        sampling.presence_penalty,
+        sampling.frequency_penalty,
+        min(max(sampling.repetition_penalty, 1 / _HUGE), _HUGE),
+        slot,
+        min(sampling.top_k, vocab_size) if random else 0,
+        len(sampling.logit_bias),
+        sampling.top_logprobs is not None,
+        0,
+        False,
+        sampling.seed,
+    )
 
 
-def unpack_draws(words: jax.Array) -> tuple[jax.Array, Draws]:
-    """Each row's slot, and its draw. A row that does not sample has a slot past the last."""
-    temperature, top_p = lax.bitcast_convert_type(words[:, 3:5], jnp.float32).T
-    seed = lax.bitcast_convert_type(words[:, 5:], jnp.uint32)
-    return words[:, 0], Draws(temperature, top_p, words[:, 2], seed, words[:, 1])
+def unpack_rows(words: jax.Array) -> tuple[jax.Array, Draws, Steering]:
+    """Each row's slot, and what it asks for. A row that draws nothing has a slot past the last."""
+    floats = lax.bitcast_convert_type(words[:, : len(_FLOATS)], jnp.float32)
+    fields = dict(zip(_FLOATS + _INTS, [*floats.T, *words[:, len(_FLOATS) : -2].T], strict=True))
+    fields["seed"] = lax.bitcast_convert_type(words[:, -2:], jnp.uint32)
+    draws = Draws(*(fields[name] for name in Draws._fields))
+    return fields["slot"], draws, Steering(*(fields[name] for name in Steering._fields))
+
+
+def pack_biases(sampling: Sampling, vocab_size: int) -> Ints:
+    """A row of the biases that `steer` takes."""
+    tokens, values = zip(*sampling.logit_bias, strict=True)
+    if len(tokens) > BIAS_ENTRIES or min(tokens) < 0 or max(tokens) >= vocab_size:
+        raise ValueError(f"A logit bias has up to {BIAS_ENTRIES} token ids, between 0 and {vocab_size - 1}.")
+    row = np.zeros((2, BIAS_ENTRIES), np.int32)
+    row[0, : len(tokens)] = tokens
+    row[1, : len(tokens)].view(np.float32)[:] = np.minimum(values, _HUGE)
+    return row
+
+
+def pack_logprobs(top_tokens: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.concatenate([top_tokens, lax.bitcast_convert_type(values, jnp.int32)], axis=1)
+
+
+def unpack_logprobs(words: Ints, wanted: int) -> Logprobs:
+    k = len(words) // 2
+    chosen, *top = words[k:].view(np.float32)[: 1 + wanted].tolist()
+    return Logprobs(chosen, words[: len(top)].tolist(), top)

@@ -1,7 +1,14 @@
-"""The programs that draw tokens, lowered from shapes alone."""
+"""The programs that draw tokens, lowered from shapes alone.
 
+Most rows are plain, and are drawn all at once. Those with a penalty, a bias, a grammar or log-probabilities
+are steered: taken out a block at a time, for one larger program. So that is compiled for one size only,
+and plain rows pay nothing for it.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +16,25 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled, Lowered
 
+from ekiden.core.request import MAX_TOP_LOGPROBS
+from ekiden.ops.logprobs import logprobs
 from ekiden.ops.sampling import sample
+from ekiden.ops.steering import BIAS_ENTRIES, count_drawn, steer
 from ekiden.runner.compiler import Compiler, working_bytes
 from ekiden.runner.lowering import WHOLE, Lowering
-from ekiden.runner.sampling.packing import DRAW_WORDS, unpack_draws
+from ekiden.runner.sampling.packing import ROW_WORDS, pack_logprobs, unpack_rows
+
+# A CPU takes longer over a row than over a launch. An accelerator does not.
+_ACCELERATOR_BLOCK_ROWS = 16
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingExecutables:
+class SamplingExecutables(NamedTuple):
     allocate: Compiled
-    draw: Mapping[int, Compiled]  # by rows
+    store_counts: Compiled
+    draw_steered: Compiled
+    take_block: Mapping[int, Compiled]  # by rows
+    draw_plain: Mapping[int, Compiled]
+    ranks: int  # that draw apart. Each has an equal run of a block's rows.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,35 +44,128 @@ class SamplingPrograms:
     lowering: Lowering
     vocab_size: int
     slots: int
-    rank_axis: str | None = None  # the mesh axis that divides the rows, if not every device has them all
+    rank_axis: str | None = None  # the mesh axis that divides rows and slots, unless each device has them all
 
     def count(self, batches: Sequence[int]) -> int:
         """How many programs `compile` makes."""
-        return 1 + len(batches)
+        return 3 + 2 * len(batches)
 
     def device_bytes(self, compiler: Compiler, rows: int) -> int:
         """All that sampling needs on a device, if no step has more rows."""
-        return working_bytes(compiler.compile(self.draw, rows))
+        counts_bytes = math.prod(self._counts.shape) * self._counts.dtype.itemsize
+        blocks_bytes = 4 * self.vocab_size * (rows + self._block_rows)  # all may be launched before one ends
+        draws = compiler.compile(self.draw_plain, rows), compiler.compile(self.draw_steered)
+        return int(counts_bytes + blocks_bytes) // self._ranks + max(map(working_bytes, draws))
 
     def compile(self, compiler: Compiler, batches: Sequence[int]) -> SamplingExecutables:
         return SamplingExecutables(
-            compiler.compile(self.allocate), {rows: compiler.compile(self.draw, rows) for rows in batches}
+            compiler.compile(self.allocate),
+            compiler.compile(self.store_counts),
+            compiler.compile(self.draw_steered),
+            {rows: compiler.compile(self.take_block, rows) for rows in batches},
+            {rows: compiler.compile(self.draw_plain, rows) for rows in batches},
+            self._ranks,
         )
 
     def allocate(self) -> Lowered:
-        """() -> the last token sampled in each slot"""
-        return self.lowering.lower(lambda: jnp.zeros(self.slots, jnp.int32), (), WHOLE)
+        """() -> (the last token drawn in each slot, (counts, a block of no biases, one of no masks))"""
 
-    def draw(self, rows: int) -> Lowered:
-        """(logits, last tokens, packed draws) -> (tokens, last tokens)"""
+        def allocate() -> tuple[jax.Array, list[jax.Array]]:
+            shares = self._counts, self._biases, self._masks
+            zeros = [jnp.zeros(one.sharding.shard_shape(one.shape), one.dtype) for one in shares]
+            return jnp.zeros(self.slots, jnp.int32), zeros
 
-        def draw(logits: jax.Array, last_tokens: jax.Array, words: jax.Array) -> tuple[jax.Array, jax.Array]:
-            if self.rank_axis:
-                logits = lax.all_gather(logits, self.rank_axis, tiled=True)
-            slots, draws = unpack_draws(words)
-            tokens = sample(logits, draws)
+        return self.lowering.lower(allocate, (), (WHOLE, P(self.rank_axis)))
+
+    def draw_plain(self, rows: int) -> Lowered:
+        """(logits, packed rows, last tokens) -> (tokens, last tokens)"""
+
+        def draw(logits: jax.Array, words: jax.Array, last_tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+            slots, draws, _ = unpack_rows(words)
+            slots, tokens = self._of_all_ranks(slots, sample(logits, draws))
             return tokens, last_tokens.at[slots].set(tokens, mode="drop")
 
-        array = self.lowering.array
-        logits = array((rows, self.vocab_size), "float32", P(self.rank_axis))
-        return self.lowering.lower(draw, (logits, array((self.slots,)), array((rows, DRAW_WORDS))), WHOLE)
+        return self.lowering.lower(draw, self._draw_arguments(rows), WHOLE)
+
+    def take_block(self, rows: int) -> Lowered:
+        """(logits, which of its own rows each rank takes) -> a block of logits"""
+        arguments = self._draw_arguments(rows)[0], self._by_rank((self._block_rows,))
+        return self.lowering.lower(
+            lambda logits, at: logits.at[at].get(mode="clip"), arguments, P(self.rank_axis)
+        )
+
+    def draw_steered(self) -> Lowered:
+        """(block, packed rows, last tokens, counts, biases, masks) -> (outcomes, last tokens, counts)
+
+        A row's outcome is its token, then its packed log-probabilities.
+        """
+        k = min(MAX_TOP_LOGPROBS, self.vocab_size)
+
+        def draw(
+            logits: jax.Array,
+            words: jax.Array,
+            last_tokens: jax.Array,
+            counts: jax.Array,
+            biases: jax.Array,
+            masks: jax.Array,
+        ) -> tuple[jax.Array, jax.Array, jax.Array]:
+            slots, draws, steering = unpack_rows(words)
+            own = self._own(slots)
+            tokens = sample(logits, draws, steer(logits, steering, counts[own], biases, masks))
+            details = lax.cond(
+                steering.logprobs.any(),
+                lambda: pack_logprobs(*logprobs(logits, tokens, k)),
+                lambda: jnp.zeros((len(logits), 2 * k + 1), jnp.int32),
+            )
+            slots, outcomes = self._of_all_ranks(slots, jnp.column_stack([tokens, details]))
+            last_tokens = last_tokens.at[slots].set(outcomes[:, 0], mode="drop")
+            return outcomes, last_tokens, count_drawn(counts, own, tokens)
+
+        arguments = *self._draw_arguments(self._block_rows), self._counts, self._biases, self._masks
+        return self.lowering.lower(draw, arguments, (WHOLE, WHOLE, P(self.rank_axis)), "counts")
+
+    def store_counts(self) -> Lowered:
+        """(counts, a slot, its row) -> counts"""
+
+        def store(counts: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:
+            return counts.at[self._own(slot)].set(row, mode="drop")
+
+        arguments = self._counts, self.lowering.array(()), self.lowering.array((self.vocab_size,), "uint16")
+        return self.lowering.lower(store, arguments, P(self.rank_axis), "counts")
+
+    @property
+    def _ranks(self) -> int:
+        return int(self.lowering.mesh.shape[self.rank_axis]) if self.rank_axis else 1
+
+    @property
+    def _block_rows(self) -> int:
+        rank_rows = 1 if self.lowering.platform == "cpu" else _ACCELERATOR_BLOCK_ROWS
+        return min(self._ranks * rank_rows, self.slots)
+
+    @property
+    def _counts(self) -> jax.ShapeDtypeStruct:
+        return self._by_rank((self.slots, self.vocab_size), "uint16")
+
+    @property
+    def _biases(self) -> jax.ShapeDtypeStruct:
+        return self._by_rank((self._block_rows, 2, BIAS_ENTRIES))
+
+    @property
+    def _masks(self) -> jax.ShapeDtypeStruct:
+        return self._by_rank((self._block_rows, -(-self.vocab_size // 32)))
+
+    def _draw_arguments(self, rows: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        logits = self._by_rank((rows, self.vocab_size), "float32")
+        return logits, self._by_rank((rows, ROW_WORDS)), self.lowering.array((self.slots,))
+
+    def _by_rank(self, shape: tuple[int, ...], dtype: str = "int32") -> jax.ShapeDtypeStruct:
+        return self.lowering.array(shape, dtype, P(self.rank_axis))
+
+    def _of_all_ranks(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return lax.all_gather(arrays, self.rank_axis, tiled=True) if self.rank_axis else arrays
+
+    def _own(self, slots: jax.Array) -> jax.Array:
+        """Rows of this rank's share of the counts. Any other slot gets a row past the last."""
+        if self.rank_axis:
+            slots -= lax.axis_index(self.rank_axis) * (self.slots // self._ranks)
+        return jnp.where(slots < 0, self.slots, slots)
