@@ -1,4 +1,4 @@
-"""Fits the TPU v7 profile on three published points, and has the simulator predict the other two.
+"""Fits the TPU v7 profile on four published points, and has the simulator predict the other three.
 
     python -m benchmarks.calibration --config examples/qwen3.5-397b-v7.yaml --points tpu-v7-qwen3.5-8k1k.csv
 
@@ -8,6 +8,7 @@ The points are SemiAnalysis InferenceX's measurements of vLLM on one host, with 
 import csv
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import typer
@@ -19,10 +20,13 @@ from ekiden.config.paper import paper_worker
 from ekiden.config.schema import Config
 from ekiden.cost.model import StepCosts, Work, attention_pairs
 from ekidenctl.load.recorder import Window
+from ekidenctl.load.report import Report
 from ekidenctl.load.workload import open_workload
 from ekidenctl.sim.run import Run, Scenario
 
 FITTED_ON = (4, 16, 64)
+RANKED_FITTED_ON = 128
+RANK_STEP_TOKENS = 256  # not published. That point's gaps are even, which only chunks this small give.
 MEAN_PROMPT, MEAN_REPLY, STEP_TOKENS = 7373, 922, 8192
 
 
@@ -45,23 +49,44 @@ def fit(prior: StepCosts, points: dict[int, dict[str, str]]) -> StepCosts:
     return fitted._replace(token_s=float(np.mean(token_s)))
 
 
+def simulate(keys: dict[str, Any], prices: dict[str, float], clients: int) -> Report:
+    config = Config.model_validate(keys | {"profile": {"step": prices}})
+    scenario = Scenario.aimed(config, open_workload(name="8k1k"), Window(120, 300, 120), None, None)
+    return Run(replace(scenario, policy="round-robin"), clients).finish()
+
+
+def fit_ranked(keys: dict[str, Any], token_s: float, point: dict[str, str]) -> float:
+    """The one price that data-parallel attention changes by more than arithmetic can say."""
+    for _ in range(3):
+        report = simulate(keys, {"token_s": token_s}, RANKED_FITTED_ON)
+        token_s *= (report.tokens_per_s_per_chip / float(point["total_tok_s_chip"])) ** 2
+    return token_s
+
+
 def main(config: Path = typer.Option(), points: Path = typer.Option(), model: str | None = None) -> None:  # noqa: B008
     with points.open() as file:
-        published = {int(row["conc"]): row for row in csv.DictReader(file) if row["dp"] == "1"}
-    keys = load_config(config, model=model).model_dump(exclude_unset=True)
-    keys |= {"prefill": {"workers": 0}, "decode": {"workers": 1, "tensor_parallel": 8}}
-    profile = paper_worker(Config.model_validate(keys), "decode").costs.step
-    fitted = fit(profile, published)
-    prices = {name: getattr(fitted, name) for name in ("fixed_s", "experts_s", "token_s")}
-    for name, price in prices.items():
-        print(f"{name}: fitted {price:.3e}, in the profile {getattr(profile, name):.3e}")
+        published = {int(row["conc"]): row for row in csv.DictReader(file)}
+    keys = load_config(config, model=model).model_dump(exclude_unset=True) | {"prefill": {"workers": 0}}
+    pools = {"1": {"tensor_parallel": 8}, "8": {"data_parallel": 8, "max_step_tokens": RANK_STEP_TOKENS}}
+    layouts = {ranks: keys | {"decode": pool} for ranks, pool in pools.items()}
+    profiles = {
+        r: paper_worker(Config.model_validate(one), "decode").costs.step for r, one in layouts.items()
+    }
+    fitted = fit(profiles["1"], published)
+    prices = {
+        "1": {name: getattr(fitted, name) for name in ("fixed_s", "experts_s", "token_s")},
+        "8": {"token_s": fit_ranked(layouts["8"], profiles["8"].token_s, published[RANKED_FITTED_ON])},
+    }
+    for ranks, some in prices.items():
+        for name, price in some.items():
+            print(
+                f"DP {ranks}, {name}: fitted {price:.3e}, in the profile {getattr(profiles[ranks], name):.3e}"
+            )
 
-    one_host = Config.model_validate(keys | {"profile": {"step": prices}})
-    scenario = Scenario.aimed(one_host, open_workload(name="8k1k"), Window(60, 600, 120), None, None)
     table = Table("Clients", "", "Tokens/s a chip", "Simulated", "Error", "TPOT, ms", "Simulated", "Error")
     for clients, row in published.items():
-        report = Run(replace(scenario, policy="round-robin"), clients).finish()
-        cells = [str(clients), "fitted" if clients in FITTED_ON else "held out"]
+        report = simulate(layouts[row["dp"]], prices[row["dp"]], clients)
+        cells = [str(clients), "fitted" if clients in (*FITTED_ON, RANKED_FITTED_ON) else "held out"]
         for true, simulated in (
             (float(row["total_tok_s_chip"]), report.tokens_per_s_per_chip),
             (float(row["median_tpot_ms"]), report.tpot_p50_ms or 0),

@@ -63,8 +63,13 @@ class Snapshots:
     def publish(self, table: PageTable, length: int, *, lasting: bool) -> None:
         """Name the snapshot that the table holds."""
         table.snapshot = table.pool.publish(table.snapshot, self.names(table, length), lasting=lasting)
-        appraise([(table.pool, table.snapshot)], table.worth)
-        if length in table.marks and length != table.turn:
+
+    def keep(self, table: PageTable, length: int, pages: list[int]) -> None:
+        """Put a snapshot in the cache, and let go of its pages."""
+        pages = table.pool.publish(pages, self.names(table, length))
+        appraise([(table.pool, pages)], table.worth)
+        table.pool.unpin(pages)
+        if length != table.turn:
             self._note(table.boundary(length))
 
     def restored(self, table: PageTable, now: float) -> None:
@@ -74,17 +79,17 @@ class Snapshots:
             appraise(runs, table.worth)
         else:
             cede(runs, now)
-        self.let_go(table)
-
-    def let_go(self, table: PageTable) -> None:
-        table.pool.unpin(table.snapshot)
-        table.snapshot = []
+        self._let_go(table)
 
     def release(self, table: PageTable) -> None:
-        self.let_go(table)
+        self._let_go(table)
         if table.turn:
             appraise(self._tiers.locate(self.names(table, table.turn)), table.worth)
         table.marks, table.state_at = set(), 0
+
+    def _let_go(self, table: PageTable) -> None:
+        table.pool.unpin(table.snapshot)
+        table.snapshot = []
 
     def _note(self, boundary: bytes) -> bool:
         """Whether it has been wanted before."""

@@ -56,9 +56,10 @@ class Installation:
         touched = shape.experts_per_token / shape.experts if shape.experts else 0
         dense_s = 2 * shape.dense_weights / (flops * profile.dense_efficiency)
         expert_flops = 2 * shape.expert_weights * touched
-        # Two all-reduces a layer, each sending a token's activations twice, over four links.
+        # A layer sums over a rank's devices and then over all. Each sends activations twice, over four links.
         sharded = self.devices > 1
-        exchange_s = sharded * shape.layers * 2 * 2 * shape.hidden * 2 / (4 * profile.ici_bytes_per_s)
+        sums = (self.tensor_parallel > 1) / self.ranks + sharded
+        exchange_s = shape.layers * sums * 2 * shape.hidden * 2 / (4 * profile.ici_bytes_per_s)
         efficiency = profile.ranked_expert_efficiency if self.ranks > 1 else profile.expert_efficiency
         token_s = dense_s + expert_flops / (flops * efficiency) + exchange_s
         pair_flops = 4 * shape.attention_layers * shape.heads * shape.head_dim

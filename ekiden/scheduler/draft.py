@@ -2,7 +2,7 @@
 
 import math
 
-from ekiden.core.step import StepShape
+from ekiden.core.step import MAX_MIDWAYS, StepShape
 from ekiden.cost.model import StepCosts, Work, joint_work
 from ekiden.scheduler.sequence import Sequence
 
@@ -33,7 +33,7 @@ class Draft:
         """Take from `prompts` in order, as much as keeps the step within `limit_s`, or else nothing."""
         streams, chunks = max(
             (
-                (work.streams, [s.chunk for s in prompts if s.rank == rank])
+                (work.streams, [s.chunk() for s in prompts if s.rank == rank])
                 for rank, work in enumerate(self._ranks)
             ),
             key=lambda rank: sum(rank[1]),
@@ -48,7 +48,7 @@ class Draft:
         while len(shapes) > 1 and self._splitting_pays(streams, wanted - streams, *shapes[-2:]):
             shapes.pop()
         for shape in reversed(shapes):
-            if shape.tokens - streams < min(least_tokens, prompts[0].chunk) and shape != shapes[-1]:
+            if shape.tokens - streams < min(least_tokens, prompts[0].chunk()) and shape != shapes[-1]:
                 return
             grants, work = self._filled(prompts, shape)
             if self.costs.step_s(work) <= limit_s:
@@ -80,10 +80,13 @@ class Draft:
     def _filled(self, prompts: list[Sequence], shape: StepShape) -> tuple[list[Grant], Work]:
         grants, ranks = [], self._ranks[:]
         free_rows = [shape.sequences - work.streams for work in ranks]
+        free_midways = [MAX_MIDWAYS] * len(ranks)
         for sequence in prompts:
             work = ranks[sequence.rank]
             if free_rows[sequence.rank] and (room := shape.tokens - work.streams - work.tokens):
-                grants.append((sequence, tokens := min(sequence.chunk, room)))
+                tokens = min(sequence.chunk(min(1, free_midways[sequence.rank])), room)
+                free_midways[sequence.rank] -= tokens > sequence.chunk(0)
+                grants.append((sequence, tokens))
                 ranks[sequence.rank] = work.with_chunk(sequence.computed, tokens)
                 free_rows[sequence.rank] -= 1
         return grants, joint_work(ranks, shape.tokens)

@@ -178,9 +178,14 @@ class Pulls:
         table.snapshot, table.state_at = snapshot.pages, pull.end
         if not sequence.handed or pull.end == table.turn:
             snapshots.publish(table, pull.end, lasting=True)
-        # The next turn will come here, where its pages are. The stream does not wait for this.
-        wanted = sequence.handed and 0 < table.turn < pull.end and not snapshots.has(table, table.turn)
-        if wanted and (turn := self._room_for_state(sequence, table.turn)):
+        # The next turn will come here, where its pages are. So its snapshot follows, behind the stream,
+        # unless it outweighs those pages: a short prompt may have no next turn, and that can fetch it.
+        wanted = sequence.handed and snapshots.pages * self._layout.page_size <= table.turn < pull.end
+        if (
+            wanted
+            and not snapshots.has(table, table.turn)
+            and (turn := self._room_for_state(sequence, table.turn))
+        ):
             self._start(_Pull(pull.source, now + self._timeout_s, turn), [])
 
     def _start(self, pull: _Pull, hashes: list[bytes]) -> None:

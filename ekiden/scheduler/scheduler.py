@@ -111,7 +111,7 @@ class Scheduler:
         ends_s = self.pacer.submitted(draft.work, steps, now)
         spans = [self._advance(sequence, tokens, steps, ends_s) for sequence, tokens in grants]
         if self.cache.layout.state:
-            spans = carry_state(self.cache.snapshots, [sequence for sequence, _ in grants], spans, now)
+            carry_state(self.cache.snapshots, [sequence for sequence, _ in grants], spans, now)
         for sequence, tokens in grants:
             if tokens > 1 or sequence.parks or self.cache.layout.state:
                 self._publish(sequence)
@@ -276,7 +276,7 @@ class Scheduler:
         self._publish(sequence)
         if status is Status.PARKED:
             table, length = sequence.table, len(sequence.tokens) - 1
-            state = self.cache.snapshots.names(table, length) if table.snapshot and length else []
+            state = self.cache.snapshots.names(table, length) if self.cache.layout.state and length else []
             self.leases.open(sequence.id, table.hashes(0, length) + state, now)
         self._roster.remove(sequence, now)
         cause = ", or its grammar allowed no token" if sequence.request.grammar else ""

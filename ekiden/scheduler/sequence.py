@@ -69,11 +69,10 @@ class Sequence:
         most = len(self.tokens) - (not self.held)
         return most if self.state_limit is None else min(most, self.state_limit)
 
-    @property
-    def chunk(self) -> int:
-        """The most of its gap that one step may close. A snapshot can only be taken where a step ends."""
+    def chunk(self, midways: int = 1) -> int:
+        """The most of its gap that one span may close, if it may take this many snapshots before its end."""
         marks = self.table.marks
-        return (min(marks) if marks else self.length) - self.computed
+        return (sorted(marks)[midways] if len(marks) > midways else self.length) - self.computed
 
     @property
     def sampling(self) -> Sampling:

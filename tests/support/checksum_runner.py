@@ -7,13 +7,14 @@ state, which must then be that of the pages.
 
 import math
 import zlib
+from collections import Counter
 
 import numpy as np
 
 from ekiden.core.layout import CacheLayout, StateLayout
 from ekiden.core.request import Logprobs
 from ekiden.core.runner import ModelIdentity, RunnerInfo
-from ekiden.core.step import Limits, StepResult, smallest_shape
+from ekiden.core.step import MAX_MIDWAYS, Limits, StepResult, smallest_shape
 from ekiden.cost.model import Costs, Link, Links, StepCosts
 
 VOCAB_SIZE = 200
@@ -65,7 +66,7 @@ class ChecksumRunner:
         self.pool = np.full(layout.frame_shape(info.pages), _RUBBISH, layout.frame_dtype)
         self._keys = self.pool[:, 0, 0, 0, :, 0]
         self._values = self.pool[:, 0, 0, 1, :, 0]
-        self._last, self._states, self._histories = {}, {}, {}
+        self._last, self._states, self._midways, self._histories = {}, {}, {}, {}
         self._draws = []  # that wait for their masks
 
     def submit(self, plan):
@@ -76,7 +77,15 @@ class ChecksumRunner:
         assert sorted(lengths, key=lambda length: length > 1) == lengths
         assert len({span.slot for span in plan.spans}) == len(lengths)
         assert plan.steps == 1 or all(s.length == 1 and s.sampling and not s.constrained for s in plan.spans)
-        saved = [page for span in plan.spans for page in span.save]
+        midways = [span for span in plan.spans if span.midway]
+        assert all(span.start < span.midway.length < span.start + span.length for span in midways)
+        assert (
+            max(Counter(s.slot // self.info.limits.rank_sequences for s in midways).values(), default=0)
+            <= MAX_MIDWAYS
+        )
+        saved = [page for span in plan.spans for page in span.save] + [
+            p for s in midways for p in s.midway.pages
+        ]
         assert len(set(saved)) == len(saved)
 
         for span in plan.spans:
@@ -95,6 +104,8 @@ class ChecksumRunner:
         for span in plan.spans:
             for piece, page in enumerate(span.save):
                 self.pool[page] = self._states[span.slot] ^ piece
+            for piece, page in enumerate(span.midway.pages if span.midway else ()):
+                self.pool[page] = self._midways[span.slot] ^ piece
         return lambda: result
 
     def constrain(self, masks):
@@ -142,6 +153,10 @@ class ChecksumRunner:
         pages, end = list(span.pages), span.start + span.length
         assert self._values[pages].ravel()[:end].tolist() == list(range(end))
         context = self._keys[pages].ravel()[:end].tolist()
+        if span.midway:
+            self._midways[span.slot] = checksum(
+                context[span.start : span.midway.length], self._states[span.slot]
+            )
         if self._layout.state:
             self._states[span.slot] = checksum(context[span.start :], self._states[span.slot])
             assert self._states[span.slot] == checksum(context)

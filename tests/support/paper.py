@@ -83,7 +83,16 @@ class PaperCluster(SimCluster):
         end, call = Sampling(seed=prompt_tokens + reply_tokens), Call(self.clock)
         room = self.max_context - prompt_tokens
         self.submit(
-            Job(prompt, room, end, frozenset({STOP_TOKEN}), tenant, targets or self._default, follows),
+            Job(
+                prompt,
+                room,
+                end,
+                frozenset({STOP_TOKEN}),
+                tenant,
+                targets or self._default,
+                follows,
+                lasting_tokens=prompt_tokens,
+            ),
             call.hear,
         )
         return call
