@@ -1,16 +1,19 @@
 """A worker on several hosts: the leader has the scheduler, and followers repeat its calls to the runner."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import jax
 
 from ekiden.core.request import Sampling, token_array
 from ekiden.core.runner import Frame, Pending, Runner, RunnerInfo
-from ekiden.core.step import Span, StepPlan, StepResult
+from ekiden.core.step import History, Midway, Span, StepPlan, StepResult
 from ekiden.multihost.collectives import Collective, lower_broadcast
 from ekiden.multihost.post import Post
-from ekiden.rpc.group_pb2 import Call, Letter, Plan
+from ekiden.rpc import wire, worker_pb2
+from ekiden.rpc.group_pb2 import Call, Letter, Masks, Plan
+
+_KEPT_SAMPLINGS = 1024  # more than run at once
 
 
 class Share:
@@ -32,6 +35,8 @@ class Share:
         match call.WhichOneof("kind"):
             case "submit":
                 self.runner.submit(unpack_plan(call.submit))
+            case "constrain":
+                self.runner.constrain(dict(call.constrain.by_slot))
             case "read_pages":
                 self.runner.read_pages(token_array(call.read_pages))
             case "write_pages":
@@ -58,6 +63,10 @@ class Leader:
         self._tell(Call(submit=pack_plan(plan)))
         return self._share.runner.submit(plan)
 
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        self._tell(Call(constrain=Masks(by_slot=masks)))
+        self._share.runner.constrain(masks)
+
     def read_pages(self, pages: Sequence[int]) -> Frame:
         self._tell(Call(read_pages=_packed(pages)))
         return self._share.runner.read_pages(pages)
@@ -74,14 +83,21 @@ class Leader:
 
 def pack_plan(plan: StepPlan) -> Plan:
     def pack(span: Span) -> Plan.Span:
-        draw = span.sampling
+        history, midway = span.history, span.midway
         return Plan.Span(
             slot=span.slot,
             start=span.start,
             length=span.length,
             tokens=None if span.tokens is None else _packed(span.tokens),
             pages=_packed(span.pages),
-            sampling=None if draw is None else Plan.Draw(**asdict(draw)),
+            sampling=None if span.sampling is None else _pack_sampling(span.sampling),
+            history=None
+            if history is None
+            else Plan.History(tokens=_packed(history.tokens), prompt_length=history.prompt_length),
+            constrained=span.constrained,
+            restore=_packed(span.restore) if span.restore else b"",
+            save=_packed(span.save) if span.save else b"",
+            midway=None if midway is None else Plan.Midway(length=midway.length, pages=_packed(midway.pages)),
         )
 
     return Plan(spans=map(pack, plan.spans), steps=plan.steps)
@@ -89,19 +105,33 @@ def pack_plan(plan: StepPlan) -> Plan:
 
 def unpack_plan(plan: Plan) -> StepPlan:
     def unpack(span: Plan.Span) -> Span:
-        draw = span.sampling
         return Span(
             span.slot,
             span.start,
             span.length,
             token_array(span.tokens) if span.HasField("tokens") else None,
             token_array(span.pages),
-            Sampling(draw.temperature, draw.top_p, draw.top_k, draw.seed)
-            if span.HasField("sampling")
+            _unpack_sampling(span.sampling) if span.HasField("sampling") else None,
+            History(token_array(span.history.tokens), span.history.prompt_length)
+            if span.HasField("history")
             else None,
+            span.constrained,
+            token_array(span.restore) or (),
+            token_array(span.save) or (),
+            Midway(span.midway.length, token_array(span.midway.pages)) if span.HasField("midway") else None,
         )
 
     return StepPlan([unpack(span) for span in plan.spans], plan.steps)
+
+
+@lru_cache(_KEPT_SAMPLINGS)
+def _pack_sampling(sampling: Sampling) -> bytes:
+    return wire.encode_sampling(sampling).SerializeToString()
+
+
+@lru_cache(_KEPT_SAMPLINGS)
+def _unpack_sampling(packed: bytes) -> Sampling:
+    return wire.decode_sampling(worker_pb2.Sampling.FromString(packed))
 
 
 def _packed(ids: Sequence[int]) -> bytes:

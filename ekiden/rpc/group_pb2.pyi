@@ -82,23 +82,27 @@ class Call(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     READ_PAGES_FIELD_NUMBER: _builtins.int
     WRITE_PAGES_FIELD_NUMBER: _builtins.int
+    CONSTRAIN_FIELD_NUMBER: _builtins.int
     read_pages: _builtins.bytes
     """int32s"""
     write_pages: _builtins.bytes
     @_builtins.property
     def submit(self) -> Global___Plan: ...
+    @_builtins.property
+    def constrain(self) -> Global___Masks: ...
     def __init__(
         self,
         *,
         submit: Global___Plan | None = ...,
         read_pages: _builtins.bytes = ...,
         write_pages: _builtins.bytes = ...,
+        constrain: Global___Masks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "read_pages", b"read_pages", "submit", b"submit", "write_pages", b"write_pages"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["constrain", b"constrain", "kind", b"kind", "read_pages", b"read_pages", "submit", b"submit", "write_pages", b"write_pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "read_pages", b"read_pages", "submit", b"submit", "write_pages", b"write_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constrain", b"constrain", "kind", b"kind", "read_pages", b"read_pages", "submit", b"submit", "write_pages", b"write_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "read_pages", "write_pages"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "read_pages", "write_pages", "constrain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -109,28 +113,44 @@ class Plan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class Draw(_message.Message):
+    class History(_message.Message):
+        """Tokens and pages are int32s."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
-        TEMPERATURE_FIELD_NUMBER: _builtins.int
-        TOP_P_FIELD_NUMBER: _builtins.int
-        TOP_K_FIELD_NUMBER: _builtins.int
-        SEED_FIELD_NUMBER: _builtins.int
-        temperature: _builtins.float
-        top_p: _builtins.float
-        top_k: _builtins.int
-        seed: _builtins.int
+        TOKENS_FIELD_NUMBER: _builtins.int
+        PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
+        tokens: _builtins.bytes
+        prompt_length: _builtins.int
         def __init__(
             self,
             *,
-            temperature: _builtins.float = ...,
-            top_p: _builtins.float = ...,
-            top_k: _builtins.int = ...,
-            seed: _builtins.int = ...,
+            tokens: _builtins.bytes = ...,
+            prompt_length: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Midway(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        LENGTH_FIELD_NUMBER: _builtins.int
+        PAGES_FIELD_NUMBER: _builtins.int
+        length: _builtins.int
+        pages: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            length: _builtins.int = ...,
+            pages: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "pages", b"pages"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,15 +164,25 @@ class Plan(_message.Message):
         TOKENS_FIELD_NUMBER: _builtins.int
         PAGES_FIELD_NUMBER: _builtins.int
         SAMPLING_FIELD_NUMBER: _builtins.int
+        HISTORY_FIELD_NUMBER: _builtins.int
+        CONSTRAINED_FIELD_NUMBER: _builtins.int
+        RESTORE_FIELD_NUMBER: _builtins.int
+        SAVE_FIELD_NUMBER: _builtins.int
+        MIDWAY_FIELD_NUMBER: _builtins.int
         slot: _builtins.int
         start: _builtins.int
         length: _builtins.int
         tokens: _builtins.bytes
-        """int32s"""
         pages: _builtins.bytes
-        """int32s"""
+        sampling: _builtins.bytes
+        """worker.proto's Sampling, as bytes so that each is decoded only once"""
+        constrained: _builtins.bool
+        restore: _builtins.bytes
+        save: _builtins.bytes
         @_builtins.property
-        def sampling(self) -> Global___Plan.Draw: ...
+        def history(self) -> Global___Plan.History: ...
+        @_builtins.property
+        def midway(self) -> Global___Plan.Midway: ...
         def __init__(
             self,
             *,
@@ -161,14 +191,24 @@ class Plan(_message.Message):
             length: _builtins.int = ...,
             tokens: _builtins.bytes | None = ...,
             pages: _builtins.bytes = ...,
-            sampling: Global___Plan.Draw | None = ...,
+            sampling: _builtins.bytes | None = ...,
+            history: Global___Plan.History | None = ...,
+            constrained: _builtins.bool = ...,
+            restore: _builtins.bytes = ...,
+            save: _builtins.bytes = ...,
+            midway: Global___Plan.Midway | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_sampling", b"_sampling", "_tokens", b"_tokens", "history", b"history", "midway", b"midway", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "length", b"length", "pages", b"pages", "sampling", b"sampling", "slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling", b"_sampling", "_tokens", b"_tokens", "constrained", b"constrained", "history", b"history", "length", b"length", "midway", b"midway", "pages", b"pages", "restore", b"restore", "sampling", b"sampling", "save", b"save", "slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__sampling: _TypeAlias = _typing.Literal["sampling"]  # noqa: Y015
+        _WhichOneofArgType__sampling: _TypeAlias = _typing.Literal["_sampling", b"_sampling"]  # noqa: Y015
         _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
         _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__sampling) -> _WhichOneofReturnType__sampling | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens) -> _WhichOneofReturnType__tokens | None: ...
 
     SPANS_FIELD_NUMBER: _builtins.int
@@ -189,6 +229,46 @@ class Plan(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class Masks(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BySlotEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BY_SLOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def by_slot(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        by_slot: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_slot", b"by_slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Masks: _TypeAlias = Masks  # noqa: Y015
 
 @_typing.final
 class Crossing(_message.Message):

@@ -1,13 +1,15 @@
 """A device and a host tier that only take time."""
 
 import asyncio
+import math
 import time
 import zlib
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ekiden.cache.leases import Location
+from ekiden.core.request import Logprobs
 from ekiden.core.runner import Frame, Pending, RunnerInfo
 from ekiden.core.step import Span, StepPlan, StepResult, StepShape
 from ekiden.cost.model import Link, StepCosts
@@ -27,18 +29,29 @@ class TimedRunner:
         self._costs = costs
         self._shapes = sorted(shapes)
         self._vocabulary = _ORDINARY_TOKENS[: max(1, info.identity.vocab_size - _ORDINARY_TOKENS.start)]
+        self._masks: dict[int, bytes] = {}  # the last plan's
         self._free_s = 0.0
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
         step_s = self._costs.step_s(work_of(plan, self._shapes, self.info.limits))
         ends_s = self._free_s = max(self._free_s, time.monotonic()) + plan.steps * step_s
+        masks: dict[int, bytes] = {}
+        self._masks = masks
 
         def result() -> StepResult:
-            tokens = [self._sample(span, plan.steps) for span in plan.spans]
+            tokens = [self._sample(span, plan.steps, masks) for span in plan.spans]
+            logprobs = {
+                index: [self._logprobs(token, span.sampling.top_logprobs) for token in tokens[index]]
+                for index, span in enumerate(plan.spans)
+                if span.sampling and span.sampling.top_logprobs is not None
+            }
             time.sleep(max(0, ends_s - time.monotonic()))
-            return StepResult(tokens)
+            return StepResult(tokens, logprobs)
 
         return result
+
+    def constrain(self, masks: Mapping[int, bytes]) -> None:
+        self._masks.update(masks)
 
     def read_pages(self, pages: Sequence[int]) -> Frame:
         return NO_BYTES
@@ -46,12 +59,30 @@ class TimedRunner:
     def write_pages(self, pages: Sequence[int], frame: Frame) -> Pending[object]:
         return lambda: None
 
-    def _sample(self, span: Span, steps: int) -> list[int]:
+    def _sample(self, span: Span, steps: int, masks: Mapping[int, bytes]) -> list[int]:
         if span.sampling is None:
             return []
         seed, first = span.sampling.seed, span.start + span.length
         draws = (zlib.crc32(b"%d %d" % (seed, position)) for position in range(first, first + steps))
+        if span.constrained:
+            return [_allowed_token(masks[span.slot], draw) for draw in draws]
         return [self._vocabulary[draw % len(self._vocabulary)] for draw in draws]
+
+    def _logprobs(self, token: int, wanted: int) -> Logprobs:
+        """As if the token had half of the probability, and each next one half of the rest."""
+        tokens = [(token + rank) % self.info.identity.vocab_size for rank in range(wanted)]
+        return Logprobs(math.log(0.5), tokens, [(1 + rank) * math.log(0.5) for rank in range(wanted)])
+
+
+def _allowed_token(mask: bytes, draw: int) -> int:
+    """A word and then a bit of it, which is far quicker than listing every token."""
+    words = np.frombuffer(mask, np.uint32)
+    if not len(used := np.flatnonzero(words)):
+        return -1
+    rest, place = divmod(draw, len(used))
+    index = int(used[place])
+    bits = [bit for bit in range(32) if int(words[index]) >> bit & 1]
+    return 32 * index + bits[rest % len(bits)]
 
 
 class TimedLink:

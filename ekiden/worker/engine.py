@@ -9,6 +9,7 @@ from ekiden.cache.spill import Backup
 from ekiden.core.runner import Frame, Runner
 from ekiden.core.step import StepResult
 from ekiden.scheduler.scheduler import Scheduler
+from ekiden.worker.constraints import Constraints
 from ekiden.worker.device import Device
 from ekiden.worker.host_tier import HostTier
 from ekiden.worker.lender import Lender
@@ -25,7 +26,9 @@ _QUIET_TICKS = 3  # time for the last reports to leave, and for a request that w
 class Engine:
     """Everything that touches the scheduler runs on one event loop, so there are no locks."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, transport: Transport, host: HostTier) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, transport: Transport, host: HostTier, tokenizer: str
+    ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._woken = asyncio.Event()
@@ -35,6 +38,7 @@ class Engine:
         self.switchboard = Switchboard(scheduler)
         self.lender = Lender(scheduler.leases, layout, self._device, self._host, self.wake)
         self._puller = Puller(scheduler, self._device, transport, self.lender, self.wake)
+        self._constraints = Constraints(scheduler, tokenizer, self.wake)
         self._alarm: asyncio.TimerHandle | None = None
         self._steps: asyncio.Queue[Awaitable[StepResult]] = asyncio.Queue()
         self._steps_done = 0
@@ -68,6 +72,7 @@ class Engine:
 
     def _advance(self, tasks: asyncio.TaskGroup) -> None:
         scheduler, now = self._scheduler, monotonic()
+        self._constraints.update()
         scheduler.tick(now)
         for backup in scheduler.cache.spill.take_backups():
             parts = scheduler.cache.layout.frames(len(backup.hashes))
@@ -83,6 +88,7 @@ class Engine:
     def _plan(self, now: float) -> None:
         if self._alarm:
             self._alarm.cancel()
+        self._constrain()
         while (when_s := self._scheduler.pacer.next_plan_s(now)) is not None:
             if when_s > now:
                 self._alarm = asyncio.get_running_loop().call_later(when_s - now, self.wake)
@@ -91,6 +97,11 @@ class Engine:
                 return
             expected_s = self._scheduler.pacer.free_s(now) - now
             self._steps.put_nowait(self._device.step(plan, expected_s))
+            self._constrain()
+
+    def _constrain(self) -> None:
+        if make_masks := self._constraints.take_masks():
+            self._device.constrain(make_masks)
 
     async def _apply_steps(self) -> None:
         """One task takes them all. With a task each, two steps that had both ended could swap places."""

@@ -29,10 +29,12 @@ class Equipment:
 
 
 class WorkerServer:
-    def __init__(self, worker_id: str, group: str, door: Door) -> None:
+    def __init__(self, worker_id: str, group: str, door: Door, tokenizer: str = "") -> None:
+        """`tokenizer` names a model or a folder. Only grammars need it."""
         self.id = worker_id
         self.started = asyncio.Event()
         self._group = group
+        self._tokenizer = tokenizer
         self._server, self.address = door.server, door.address
 
     async def run(self, equipment: Equipment, transfer_timeout_s: float, hang_timeout_s: float) -> None:
@@ -41,7 +43,7 @@ class WorkerServer:
         info = runner.info
         self.scheduler = Scheduler(info, equipment.roles, costs.step, transfer_timeout_s)
         host_tier = equipment.host_tier or HostMemory(info.identity.layout, info.host_pages)
-        engine = Engine(self.scheduler, runner, transport, host_tier)
+        engine = Engine(self.scheduler, runner, transport, host_tier, self._tokenizer)
         hello = Hello(self.id, uuid4().hex, self._group, self.scheduler.role.name, os.getpid(), info, costs)
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hello, engine), self._server)
         transport.attach(self.id, self._server, engine.lender, info.identity.layout)

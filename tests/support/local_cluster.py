@@ -64,9 +64,9 @@ class LocalCluster:
         await eventually(lambda: len(router.describe_workers()) == len(self.addresses))
         return router
 
-    async def add(self, name, runner, transport=None, hang_timeout_s=60):
+    async def add(self, name, runner, transport=None, hang_timeout_s=60, tokenizer=""):
         """The name starts with the role, as in "decode-0". Call `connected` after the last."""
-        server = WorkerServer(name, name, Door("127.0.0.1", [0]))
+        server = WorkerServer(name, name, Door("127.0.0.1", [0]), tokenizer)
         equipment = Equipment(runner, transport or GrpcTransport(), [ROLES[name.partition("-")[0]]], COSTS)
         self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s, hang_timeout_s))
         self._runners[name] = runner

@@ -30,8 +30,8 @@ class _Drawing:
         logprobs: dict[int, list[Logprobs]] = {}
         if self.plain_tokens:
             drawn = np.array([np.asarray(step) for step in self.plain_tokens]).T.tolist()
-            for index in self.plain:
-                tokens[index] = drawn[self.rows[index]]
+            for plain in self.plain:
+                tokens[plain] = drawn[self.rows[plain]]
         for block, steps in zip(self.blocks, zip(*self.outcomes, strict=True), strict=True):
             for index, outcomes in zip(block, np.stack([np.asarray(step) for step in steps], 1), strict=True):
                 if index is not None and (sampling := self.spans[index].sampling):

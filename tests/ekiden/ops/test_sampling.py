@@ -2,18 +2,21 @@ import jax
 import numpy as np
 import pytest
 
-from ekiden.ops.sampling import NOT_FINITE, Draws, sample
+from ekiden.ops.sampling import NO_TOKEN, Draws, sample
 
 ROWS = 8192
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 compiled = jax.jit(sample)
 
 
-def draw(logits=LOGITS, temperature=1.0, top_p=1.0, top_k=0, seed=(7, 7), position=None, rows=ROWS):
+def draw(
+    logits=LOGITS, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, seed=(7, 7), position=None, rows=ROWS
+):
     draws = Draws(
         np.full(rows, temperature, np.float32),
         np.full(rows, top_p, np.float32),
         np.full(rows, top_k, np.int32),
+        np.full(rows, min_p, np.float32),
         np.full((rows, 2), seed, np.uint32),
         np.arange(rows, dtype=np.int32) if position is None else position,
     )
@@ -21,31 +24,35 @@ def draw(logits=LOGITS, temperature=1.0, top_p=1.0, top_k=0, seed=(7, 7), positi
         return np.asarray(compiled(np.full((rows, len(LOGITS)), logits), draws))
 
 
-def by_sorting(temperature, top_p, top_k):
+def by_sorting(temperature, top_p, top_k, min_p):
     order = np.argsort(-LOGITS)[: top_k or None]
     weights = np.exp((LOGITS[order] - LOGITS.max()).astype(float) / temperature)
+    weights *= weights >= min_p
     weights[1:] *= np.cumsum(weights)[:-1] <= top_p * weights.sum()
     return np.bincount(order, weights / weights.sum(), len(LOGITS))
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k"),
+    ("temperature", "top_p", "top_k", "min_p"),
     [
-        (1, 1, 0),
-        (0.5, 1, 0),
-        (1, 0.7, 0),
-        (2, 1, 30),
-        (2, 0.6, 8),
-        (1, 1, 1),
-        (1, 0, 0),
-        (1e-30, 0.5, 0),
-        (1e30, 1, 3),
-        (1, 1, 1000),
+        (1, 1, 0, 0),
+        (0.5, 1, 0, 0),
+        (1, 0.7, 0, 0),
+        (2, 1, 30, 0),
+        (2, 0.6, 8, 0),
+        (1, 1, 1, 0),
+        (1, 0, 0, 0),
+        (1e-30, 0.5, 0, 0),
+        (1e30, 1, 3, 0),
+        (1, 1, 1000, 0),
+        (2, 1, 0, 0.3),
+        (1.5, 0.7, 20, 0.25),
+        (1, 1, 0, 1),
     ],
 )
-def test_draws_follow_the_filtered_distribution(temperature, top_p, top_k):
-    expected = by_sorting(temperature, top_p, top_k)
-    seen = np.bincount(draw(LOGITS, temperature, top_p, top_k), minlength=len(LOGITS)) / ROWS
+def test_draws_follow_the_filtered_distribution(temperature, top_p, top_k, min_p):
+    expected = by_sorting(temperature, top_p, top_k, min_p)
+    seen = np.bincount(draw(LOGITS, temperature, top_p, top_k, min_p), minlength=len(LOGITS)) / ROWS
     assert (np.abs(seen - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / ROWS)).all()
 
 
@@ -68,4 +75,4 @@ def test_logits_that_are_not_finite_give_no_token(temperature):
     logits = np.tile(LOGITS, (4, 1))
     logits[:3, 5] = np.nan, np.inf, -np.inf
     tokens = draw(logits, temperature, top_p=0.5, top_k=4, rows=4)
-    assert tokens.tolist() == [NOT_FINITE] * 3 + [draw(LOGITS, temperature, 0.5, 4)[3]]
+    assert tokens.tolist() == [NO_TOKEN] * 3 + [draw(LOGITS, temperature, 0.5, 4)[3]]
