@@ -2,11 +2,12 @@
 
 Run it from the repository's root, in an environment of its own:
 
-    pip install torch transformers ml-dtypes
-    python -m scripts.write_references
+    pip install torch transformers accelerate ml-dtypes
+    python -m scripts.write_references [FAMILY ...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -39,7 +40,12 @@ CHATS = [
 
 
 def load(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    """With no GPU, transformers widens an FP8 checkpoint's matrices as it loads them."""
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), f"transformers expects another layout: {report}"
+    return loaded
 
 
 def greedy(model, prompt, count, stop_tokens):
@@ -56,12 +62,16 @@ def greedy(model, prompt, count, stop_tokens):
 
 def write_tiny(family):
     random = np.random.RandomState(1)
-    prompt = random.randint(len(checkpoints.CONTROL_TOKENS), checkpoints.VOCAB_SIZE, 70).tolist()
     with tempfile.TemporaryDirectory() as folder:
         model = load(checkpoints.write_checkpoint(family, Path(folder)))
-        continuation = greedy(model, prompt, 24, checkpoints.STOP_TOKENS)
+        for _ in range(20):
+            prompt = random.randint(len(checkpoints.CONTROL_TOKENS), checkpoints.VOCAB_SIZE, 70).tolist()
+            continuation = greedy(model, prompt, 24, checkpoints.STOP_TOKENS)
+            if len(set(continuation)) >= 16:
+                break
+        else:
+            raise AssertionError("replies so repetitive would hide faults")
         logits = model(torch.tensor([prompt + continuation])).logits[0].numpy()
-    assert len(set(continuation)) >= 16, "so repetitive a reply would hide faults"
     np.savez(FOLDER / f"{family}.npz", prompt=prompt, continuation=continuation, logits=logits)
 
 
@@ -79,6 +89,7 @@ def write_chats():
 
 if __name__ == "__main__":
     with torch.inference_mode():
-        for family in checkpoints.FAMILIES:
+        for family in sys.argv[1:] or checkpoints.FAMILIES:
             write_tiny(family)
-        write_chats()
+        if not sys.argv[1:]:
+            write_chats()

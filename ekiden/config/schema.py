@@ -128,6 +128,15 @@ class StepPrices(Section):
 
 class ProfileOverrides(Section):
     price_per_chip_hour: Positive | None = None
+    memory_bytes_per_s: Rate | None = None
+    flops: Annotated[float, Field(ge=1e3, le=1e20)] | None = None
+    memory_efficiency: Positive | None = None
+    dense_efficiency: Positive | None = None
+    expert_efficiency: Positive | None = None
+    ranked_expert_efficiency: Positive | None = None
+    attention_efficiency: Positive | None = None
+    layer_s: NotNegative | None = None
+    collective_s: NotNegative | None = None
     grpc_bytes_per_s: Rate | None = None
     dcn_bytes_per_s: Rate | None = None
     ici_bytes_per_s: Rate | None = None

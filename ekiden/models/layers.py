@@ -6,65 +6,89 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ekiden.models.rope import Rotation, rotate
-from ekiden.models.sharding import MESH_AXIS, join_shares, sum_shares
+from ekiden.models.sharding import (
+    MESH_AXIS,
+    RANK_AXIS,
+    deal_to_ranks,
+    join_ranks,
+    join_shares,
+    sum_shares,
+    sum_to_ranks,
+)
 from ekiden.models.split import Split
-from ekiden.models.weights import AttentionBlock, FeedForwardBlock, Linear
+from ekiden.models.weights import AttentionBlock, FeedForward, Linear, RecurrentBlock
+from ekiden.ops.delta_rule import DeltaInputs
+from ekiden.ops.experts import gated
 from ekiden.ops.matmul import matmul, narrow_matmul
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
     """An id outside the vocabulary gives zeros."""
-    rows = tokens - lax.axis_index(MESH_AXIS) * len(table)
-    return sum_shares(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False))
+    rows = join_ranks(tokens) - lax.axis_index((MESH_AXIS, RANK_AXIS)) * len(table)
+    found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return sum_shares(sum_to_ranks(found))
 
 
 def unembed(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array:
-    logits = _multiply(head, x, jnp.float32)
-    return join_shares(logits, axis=1)[:, :vocab_size]
+    logits = multiply(head, join_ranks(x), jnp.float32)
+    return join_shares(deal_to_ranks(logits), axis=1)[:, :vocab_size]
 
 
 def rms_norm(scale: jax.Array, x: jax.Array, eps: float) -> jax.Array:
     wide = x.astype(jnp.float32)
     unit = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return unit.astype(x.dtype) * lax.broadcast_to_rank(scale, x.ndim)
+    return (unit.astype(scale.dtype) * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
 
 
 def project_heads(
     block: AttentionBlock[jax.Array], x: jax.Array, rotation: Rotation, split: Split
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Queries, keys and values, each [T, local heads, head_dim]."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    """Queries, keys, values, and the gates of the output if there are any. Each is [T, heads, head_dim]."""
     eps, kv_heads = split.spec.norm_eps, split.local_kv_heads
-    heads = _spread(block.qkv, rms_norm(block.norm, x, eps)).reshape(len(x), -1, split.spec.head_dim)
+    heads = spread(block.qkv, rms_norm(block.norm, x, eps)).reshape(len(x), -1, split.spec.head_dim)
     queries, keys, values = (
         heads[:, : -2 * kv_heads],
         heads[:, -2 * kv_heads : -kv_heads],
         heads[:, -kv_heads:],
     )
+    gates = None
+    if split.spec.gated_attention:
+        queries, gates = (lax.slice_in_dim(queries, first, None, 2, axis=1) for first in (0, 1))
     if block.qk_norms is not None:
         queries, keys = rms_norm(block.qk_norms[0], queries, eps), rms_norm(block.qk_norms[1], keys, eps)
-    return rotate(queries, rotation), rotate(keys, rotation), values
+    return rotate(queries, rotation), rotate(keys, rotation), values, gates
 
 
-def merge_heads(block: AttentionBlock[jax.Array], heads: jax.Array) -> jax.Array:
-    return _collect(block.out, heads.reshape(len(heads), -1))
+def project_recurrent(
+    block: RecurrentBlock[jax.Array], x: jax.Array, eps: float
+) -> tuple[DeltaInputs, jax.Array]:
+    """What the delta rule takes, and the gates of its output, [T, value_heads, value_dim]."""
+    x = rms_norm(block.norm, x, eps)
+    qkv, gates = jnp.split(spread(block.qkvz, x), [block.rule.convolution.shape[1]], axis=-1)
+    b, a = jnp.split(spread(block.ba, x), 2, axis=-1)
+    return DeltaInputs(qkv, b, a), gates.reshape(*b.shape, -1)
 
 
-def feed_forward(block: FeedForwardBlock[jax.Array], x: jax.Array, eps: float) -> jax.Array:
-    gate, up = jnp.split(_spread(block.gate_up, rms_norm(block.norm, x, eps)), 2, axis=-1)
-    return _collect(block.down, jax.nn.silu(gate) * up)
+def gated_norm(scale: jax.Array, heads: jax.Array, gates: jax.Array, eps: float) -> jax.Array:
+    normed = rms_norm(scale, heads.astype(jnp.float32), eps)
+    return (normed * jax.nn.silu(gates.astype(jnp.float32))).astype(heads.dtype)
 
 
-def _spread(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
+def feed_forward(block: FeedForward[jax.Array], x: jax.Array) -> jax.Array:
+    return collect(block.down, gated(spread(block.gate_up, x)))
+
+
+def spread(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From a whole input to this device's share of the output."""
-    return _add_bias(linear, _multiply(linear, x, x.dtype))
+    return _add_bias(linear, multiply(linear, x, x.dtype))
 
 
-def _collect(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
+def collect(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
     """From this device's share of the input to the whole output."""
-    return _add_bias(linear, sum_shares(_multiply(linear, x, x.dtype)))
+    return _add_bias(linear, sum_shares(multiply(linear, x, x.dtype)))
 
 
-def _multiply(linear: Linear[jax.Array], x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def multiply(linear: Linear[jax.Array], x: jax.Array, dtype: DTypeLike) -> jax.Array:
     if linear.narrow is not None and len(x) == 1:
         return narrow_matmul(x, linear.narrow)
     return matmul(x, linear.kernel, dtype)

@@ -13,12 +13,12 @@ from ekiden.models.rope_spec import Rope
 
 
 class Rotation(NamedTuple):
-    cos: jax.Array  # [T, 1, 2, head_dim / 2], float32
+    cos: jax.Array  # [T, 1, 2, half of what is turned], float32
     sin: jax.Array  # negated for the first half of a head
 
 
 def rotation_at(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
-    frequencies = _frequencies(rope, head_dim).astype(np.float32)
+    frequencies = _frequencies(rope, int(head_dim * rope.share)).astype(np.float32)
     angles = (
         positions.astype(jnp.float32)[:, None, None, None] * np.stack([-frequencies, frequencies])[None, None]
     )
@@ -32,10 +32,13 @@ def rotation_at(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
 
 
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
-    """Heads are [T, heads, head_dim]. Each element of a head's first half pairs with one of its second."""
-    halves = heads.astype(jnp.float32).reshape(*heads.shape[:2], 2, -1)
-    turned = halves * rotation.cos + jnp.flip(halves, 2) * rotation.sin
-    return turned.reshape(heads.shape).astype(heads.dtype)
+    """Heads are [T, heads, head_dim]. Of the part that is turned, the first half pairs with the second."""
+    part, rest = jnp.split(heads, [2 * rotation.cos.shape[-1]], axis=-1)
+    halves = part.astype(jnp.float32).reshape(*heads.shape[:2], 2, -1)
+    turned = (
+        (halves * rotation.cos + jnp.flip(halves, 2) * rotation.sin).reshape(part.shape).astype(heads.dtype)
+    )
+    return jnp.concatenate([turned, rest], axis=-1) if rest.size else turned
 
 
 def _frequencies(rope: Rope, head_dim: int) -> NDArray[np.float64]:

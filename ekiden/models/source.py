@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 from ekiden.core.errors import EkidenError
 
 _SUPPORTED = (
-    "Ekiden serves Llama, Qwen2 and Qwen3 checkpoints in safetensors, from a folder or from a "
+    "Ekiden serves Llama, Qwen2, Qwen3 and Qwen3.5 checkpoints in safetensors, from a folder or from a "
     "Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct."
 )
 _DESCRIPTION_FILES = [

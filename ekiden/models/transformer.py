@@ -1,56 +1,102 @@
-"""The forward pass of Llama, Qwen2 and Qwen3, which differ only in the weights that they have."""
+"""The forward pass of every family. They differ only in the weights that they have."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
 from ekiden.models import layers
+from ekiden.models.mixture import mix_experts
 from ekiden.models.rope import Rotation, rotation_at
 from ekiden.models.split import Split
-from ekiden.models.weights import AttentionBlock, Layer, Model
-from ekiden.ops.attention import Attention
+from ekiden.models.weights import AttentionBlock, FeedForward, Linear, Mixture, Model, RecurrentBlock
 from ekiden.ops.batch import Batch
+from ekiden.ops.choice import Ops
+from ekiden.ops.delta_rule import State
 
 Pools: TypeAlias = tuple[jax.Array, ...]
-"""The KV cache: an array for each layer, in the attention form's own shape."""
+"""The pages: an array for each attention layer, in the attention form's own shape."""
+
+States: TypeAlias = tuple[State[jax.Array], ...]
+"""The slots, for each recurrent layer."""
+
+
+class Cache(NamedTuple):
+    pools: Pools
+    states: States
 
 
 @dataclass(frozen=True, slots=True)
 class Transformer:
-    """Runs under `shard_map`. The halves of a layer are jitted so that each is traced only once."""
+    """Runs under `shard_map`, on one rank's batch. Each half of a layer is jitted, so it is traced once."""
 
     split: Split
-    attention: Attention[Any]
+    ops: Ops
 
     def __call__(
-        self, model: Model[jax.Array], pools: Pools, tokens: jax.Array, batch: Batch
-    ) -> tuple[jax.Array, Pools]:
-        """The logits after each span's last token, [S, vocab] in float32, and the updated pools."""
+        self, model: Model[jax.Array], cache: Cache, tokens: jax.Array, batch: Batch
+    ) -> tuple[jax.Array, Cache]:
+        """The logits after each span's last token, [S, vocab] in float32, and the updated cache."""
         spec = self.split.spec
         rotation = rotation_at(batch.positions, spec.rope, spec.head_dim)
-        plan = self.attention.prepare(batch)
-        x = layers.embed(model.embedding, tokens).astype(model.norm.dtype)
-        updated = []
-        for layer, pool in zip(model.layers, pools, strict=True):
-            heads, pool = self._attend(layer.attention, x, rotation, pool, plan)
-            updated.append(pool)
+        plan = self.ops.attention.prepare(batch)
+        x = layers.embed(model.embedding, tokens).astype(self.ops.sizes.dtype)
+        real_rows = batch.cu_q_lens[-1]
+        pools: list[jax.Array] = []
+        states: list[State[jax.Array]] = []
+        for layer in model.layers:
+            if isinstance(mixer := layer.mixer, AttentionBlock):
+                heads, pool = self._attend(mixer, x, rotation, cache.pools[len(pools)], plan)
+                pools.append(pool)
+            else:
+                heads, state = self._recur(mixer, x, cache.states[len(states)], batch, batch.decodes_only)
+                states.append(state)
             if layer is model.layers[-1]:
                 # The cache is complete, so only the rows that give logits matter from here on.
                 last_rows = batch.cu_q_lens[1:] - 1
-                x, heads = x[last_rows], heads[last_rows]
-            x = self._finish_layer(layer, x, heads)
+                x, heads, real_rows = x[last_rows], heads[last_rows], batch.spans
+            x = self._finish_layer((mixer.out, layer.norm, layer.feed_forward), x, heads, real_rows)
         x = layers.rms_norm(model.norm, x, spec.norm_eps)
-        return layers.unembed(model.head, x, spec.vocab_size), tuple(updated)
+        return layers.unembed(model.head, x, spec.vocab_size), Cache(tuple(pools), tuple(states))
 
     @partial(jax.jit, static_argnums=0)
     def _attend(
         self, block: AttentionBlock[jax.Array], x: jax.Array, rotation: Rotation, pool: jax.Array, plan: Any
     ) -> tuple[jax.Array, jax.Array]:
-        return self.attention.attend(*layers.project_heads(block, x, rotation, self.split), pool, plan)
+        queries, keys, values, gates = layers.project_heads(block, x, rotation, self.split)
+        heads, pool = self.ops.attention.attend(queries, keys, values, pool, plan)
+        return heads if gates is None else heads * jax.nn.sigmoid(gates), pool
+
+    @partial(jax.jit, static_argnums=(0, 5))
+    def _recur(
+        self,
+        block: RecurrentBlock[jax.Array],
+        x: jax.Array,
+        state: State[jax.Array],
+        batch: Batch,
+        decodes_only: bool,
+    ) -> tuple[jax.Array, State[jax.Array]]:
+        assert self.ops.delta_rule is not None
+        if decodes_only:  # which `jit` has hidden, by giving each field a tracer of its own
+            batch = batch._replace(spans=batch.decodes)
+        eps = self.split.spec.norm_eps
+        inputs, gates = layers.project_recurrent(block, x, eps)
+        heads, state = self.ops.delta_rule.advance(inputs, block.rule, state, batch)
+        return layers.gated_norm(block.out_norm, heads, gates, eps), state
 
     @partial(jax.jit, static_argnums=0)
-    def _finish_layer(self, layer: Layer[jax.Array], x: jax.Array, heads: jax.Array) -> jax.Array:
-        x = x + layers.merge_heads(layer.attention, heads)
-        return x + layers.feed_forward(layer.feed_forward, x, self.split.spec.norm_eps)
+    def _finish_layer(
+        self,
+        weights: tuple[Linear[jax.Array], jax.Array, FeedForward[jax.Array] | Mixture[jax.Array]],
+        x: jax.Array,
+        heads: jax.Array,
+        real_rows: jax.Array,
+    ) -> jax.Array:
+        out, norm, block = weights
+        x = x + layers.collect(out, heads.reshape(len(heads), -1))
+        normed = layers.rms_norm(norm, x, self.split.spec.norm_eps)
+        if isinstance(block, FeedForward):
+            return x + layers.feed_forward(block, normed)
+        assert self.ops.experts is not None
+        return x + mix_experts(block, normed, real_rows, self.split, self.ops.experts)

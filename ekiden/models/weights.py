@@ -3,23 +3,27 @@
 The trees are generic in their leaf, which is a `Weight` in the description and an array once loaded.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
-import jax
-from jax.sharding import PartitionSpec
-
-from ekiden.models.sharding import MESH_AXIS
+from ekiden.config.sizes import FP8
+from ekiden.core.settings import Quantization
 from ekiden.models.spec import ModelSpec
-from ekiden.models.split import DIVIDED_AXES, Axis, Split
+from ekiden.models.split import Axis
+from ekiden.models.weight import EIGHT_BIT_DTYPES, Tensor, Weight
+from ekiden.ops.delta_rule import DeltaWeights
+from ekiden.ops.matmul import Scaled, ScaledRows
 
 Leaf = TypeVar("Leaf")
 
+_CHANNELS: tuple[Axis, ...] = ("state_keys", "state_keys", "state_values")  # queries, keys, values
+
 
 class Linear(NamedTuple, Generic[Leaf]):
-    kernel: Leaf  # [in, out]
+    kernel: Leaf | ScaledRows[Leaf]  # [in, out], unless it is in 8 bits
     bias: Leaf | None
-    narrow: Leaf | None  # the kernel again, [out, in] in bfloat16; see `describe`
+    narrow: Leaf | None  # the kernel again, [out, in] in bfloat16; see `Storage`
 
 
 class AttentionBlock(NamedTuple, Generic[Leaf]):
@@ -29,15 +33,31 @@ class AttentionBlock(NamedTuple, Generic[Leaf]):
     out: Linear[Leaf]
 
 
-class FeedForwardBlock(NamedTuple, Generic[Leaf]):
+class RecurrentBlock(NamedTuple, Generic[Leaf]):
     norm: Leaf
+    qkvz: Linear[Leaf]  # z gates the output
+    ba: Linear[Leaf]
+    rule: DeltaWeights[Leaf]
+    out_norm: Leaf
+    out: Linear[Leaf]
+
+
+class FeedForward(NamedTuple, Generic[Leaf]):
     gate_up: Linear[Leaf]
     down: Linear[Leaf]
 
 
+class Mixture(NamedTuple, Generic[Leaf]):
+    router: Linear[Leaf]
+    gate_up: Leaf | Scaled[Leaf]  # [experts, hidden, 2 * width]
+    down: Leaf | Scaled[Leaf]  # [experts, width, hidden]
+    shared: tuple[FeedForward[Leaf], Linear[Leaf]] | None  # and its gate
+
+
 class Layer(NamedTuple, Generic[Leaf]):
-    attention: AttentionBlock[Leaf]
-    feed_forward: FeedForwardBlock[Leaf]
+    mixer: AttentionBlock[Leaf] | RecurrentBlock[Leaf]
+    norm: Leaf
+    feed_forward: FeedForward[Leaf] | Mixture[Leaf]
 
 
 class Model(NamedTuple, Generic[Leaf]):
@@ -47,85 +67,129 @@ class Model(NamedTuple, Generic[Leaf]):
     head: Linear[Leaf]  # its kernel is a copy even where it is tied, since products want that order
 
 
-class Tensor(NamedTuple):
-    """An entry of the checkpoint."""
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """What config.json leaves open about the checkpoint, and how the devices are to keep it."""
 
-    name: str
-    axes: tuple[Axis, ...]
+    prefix: str = "model"
+    stacked_experts: bool = False
+    fp8_names: Container[str] = frozenset()
+    quantization: Quantization = "auto"  # of a checkpoint that has none
+    expert_dtype: str | None = None  # if not the engine's, nor 8 bits
+    narrow: bool = False  # also keep each matrix as a bfloat16 checkpoint has it, in half the bytes
+
+
+def describe(spec: ModelSpec, storage: Storage) -> Model[Weight]:
+    """Leaves that are equal are one array. Whatever else the checkpoint holds is never read."""
+    parts, prefix = _Parts(spec, storage), storage.prefix
+    embedding = Tensor(f"{prefix}.embed_tokens.weight", ("vocab",), "hidden")
+    head = embedding if spec.tied_embeddings else embedding._replace(name="lm_head.weight")
+    return Model(
+        embedding=Weight((embedding,), dtype="bfloat16" if storage.narrow else None),
+        layers=tuple(parts.layer(f"{prefix}.layers.{index}", index) for index in range(spec.layers)),
+        norm=parts.norm(f"{prefix}.norm"),
+        head=parts.linear(head, sensitive=True),
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
-    """An array on the devices. Each holds its shares of `tensors`, joined along their first axis."""
+class _Parts:
+    spec: ModelSpec
+    storage: Storage
 
-    tensors: tuple[Tensor, ...]
-    transposed: bool = False
-    dtype: str | None = None  # if not the engine's
+    def layer(self, layer: str, index: int) -> Layer[Weight]:
+        spec, norm, mlp = self.spec, self.norm(f"{layer}.input_layernorm"), f"{layer}.mlp"
+        return Layer(
+            self.recurrent(f"{layer}.linear_attn", norm)
+            if index in spec.recurrent_layers
+            else self.attention(f"{layer}.self_attn", norm),
+            self.norm(f"{layer}.post_attention_layernorm"),
+            self.mixture(mlp) if index in spec.expert_layers else self.feed_forward(mlp, "ffn"),
+        )
 
-    @property
-    def partition(self) -> PartitionSpec:
-        names = [MESH_AXIS if axis in DIVIDED_AXES else None for axis in self.tensors[0].axes]
-        return PartitionSpec(*(names[::-1] if self.transposed else names))
-
-    def local_shape(self, split: Split) -> tuple[int, ...]:
-        rows = sum(len(split.share(tensor.axes[0])) for tensor in self.tensors)
-        shape = (rows, *(len(split.share(axis)) for axis in self.tensors[0].axes[1:]))
-        return shape[::-1] if self.transposed else shape
-
-    def shape(self, split: Split) -> tuple[int, ...]:
-        sizes = zip(self.local_shape(split), self.partition, strict=True)
-        return tuple(size * split.devices if divided else size for size, divided in sizes)
-
-
-def describe(spec: ModelSpec, narrow: bool = False) -> Model[Weight]:
-    """`narrow` adds each matrix as a bfloat16 checkpoint has it: the same numbers in half the bytes.
-
-    Leaves that are equal are one array.
-    """
-    embedding = Weight((Tensor("model.embed_tokens.weight", ("vocab", "hidden")),))
-    head = embedding.tensors if spec.tied_embeddings else (Tensor("lm_head.weight", ("vocab", "hidden")),)
-    model = Model(
-        embedding=embedding,
-        layers=tuple(_layer(spec, f"model.layers.{index}") for index in range(spec.layers)),
-        norm=_norm("model.norm"),
-        head=Linear(Weight(head, transposed=True), None, None),
-    )
-    if narrow:
-        model = jax.tree.map(_add_narrow, model, is_leaf=lambda node: isinstance(node, Linear))
-        model = model._replace(embedding=replace(embedding, dtype="bfloat16"))
-    return model
-
-
-def _add_narrow(node: Linear[Weight] | Weight) -> Linear[Weight] | Weight:
-    if isinstance(node, Weight):
-        return node
-    return node._replace(narrow=Weight(node.kernel.tensors, dtype="bfloat16"))
-
-
-def _layer(spec: ModelSpec, layer: str) -> Layer[Weight]:
-    attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-    qk_norms = _norm(f"{attn}.q_norm", "head_dim"), _norm(f"{attn}.k_norm", "head_dim")
-    return Layer(
-        AttentionBlock(
-            norm=_norm(f"{layer}.input_layernorm"),
-            qkv=_linear(attn, "hidden", {"q": "heads", "k": "kv_heads", "v": "kv_heads"}, spec.qkv_bias),
+    def attention(self, module: str, norm: Weight) -> AttentionBlock[Weight]:
+        spec = self.spec
+        qkv = _projections(module, "hidden", q="queries", k="kv_heads", v="kv_heads")
+        qk_norms = self.norm(f"{module}.q_norm", "head_dim"), self.norm(f"{module}.k_norm", "head_dim")
+        return AttentionBlock(
+            norm=norm,
+            qkv=self.linear(*qkv, bias=spec.qkv_bias),
             qk_norms=qk_norms if spec.qk_norm else None,
-            out=_linear(attn, "heads", {"o": "hidden"}, spec.out_bias),
-        ),
-        FeedForwardBlock(
-            norm=_norm(f"{layer}.post_attention_layernorm"),
-            gate_up=_linear(mlp, "hidden", {"gate": "ffn", "up": "ffn"}, spec.mlp_bias),
-            down=_linear(mlp, "ffn", {"down": "hidden"}, spec.mlp_bias),
-        ),
-    )
+            out=self.linear(*_projections(module, "heads", o="hidden"), bias=spec.out_bias),
+        )
+
+    def recurrent(self, module: str, norm: Weight) -> RecurrentBlock[Weight]:
+        def projection(name: str, *rows: Axis) -> Tensor:
+            return Tensor(f"{module}.in_proj_{name}.weight", rows, "hidden")
+
+        return RecurrentBlock(
+            norm=norm,
+            qkvz=self.linear(projection("qkv", *_CHANNELS), projection("z", "state_values")),
+            ba=self.linear(projection("b", "state_heads"), projection("a", "state_heads"), sensitive=True),
+            rule=DeltaWeights(
+                Weight((Tensor(f"{module}.conv1d.weight", _CHANNELS, "window"),), transposed=True),
+                Weight((Tensor(f"{module}.A_log", ("state_heads",)),), dtype="float32"),
+                Weight((Tensor(f"{module}.dt_bias", ("state_heads",)),), dtype="float32"),
+            ),
+            out_norm=Weight((Tensor(f"{module}.norm.weight", ("state_dim",)),), dtype="float32"),
+            out=self.linear(*_projections(module, "state_values", out="hidden")),
+        )
+
+    def feed_forward(self, module: str, width: Axis) -> FeedForward[Weight]:
+        return FeedForward(
+            self.linear(*_projections(module, "hidden", gate=width, up=width), bias=self.spec.mlp_bias),
+            self.linear(*_projections(module, width, down="hidden"), bias=self.spec.mlp_bias),
+        )
+
+    def mixture(self, module: str) -> Mixture[Weight]:
+        assert self.spec.experts is not None
+        experts, shared = f"{module}.experts", None
+        if self.storage.stacked_experts:
+            gate_up = [
+                Tensor(f"{experts}.gate_up_proj", ("expert_ffn", "expert_ffn"), "hidden", stacked=True)
+            ]
+            down = [Tensor(f"{experts}.down_proj", ("hidden",), "expert_ffn", stacked=True)]
+        else:
+            gate_up = _projections(experts + ".{}", "hidden", gate="expert_ffn", up="expert_ffn")
+            down = _projections(experts + ".{}", "expert_ffn", down="hidden")
+        if self.spec.experts.shared_width:
+            gate = Tensor(f"{module}.shared_expert_gate.weight", ("one",), "hidden")
+            shared = (
+                self.feed_forward(f"{module}.shared_expert", "shared_ffn"),
+                self.linear(gate, sensitive=True),
+            )
+        router = self.linear(Tensor(f"{module}.gate.weight", ("choices",), "hidden"), sensitive=True)
+        return Mixture(router, self.experts(*gate_up), self.experts(*down), shared)
+
+    def norm(self, module: str, axis: Axis = "hidden") -> Weight:
+        weight = Weight((Tensor(f"{module}.weight", (axis,)),))
+        return replace(weight, dtype="float32", offset=1) if self.spec.centred_norms else weight
+
+    def linear(self, *tensors: Tensor, bias: bool = False, sensitive: bool = False) -> Linear[Weight]:
+        """Projections of the same input, fused into one product."""
+        kernel = self.matrix(tensors, sensitive=sensitive)
+        biases = tuple(Tensor(tensor.name.removesuffix("weight") + "bias", tensor.rows) for tensor in tensors)
+        return Linear(
+            replace(kernel, transposed=not kernel.is_scaled),
+            Weight(biases) if bias else None,
+            Weight(tensors, dtype="bfloat16") if self.storage.narrow else None,
+        )
+
+    def experts(self, *tensors: Tensor) -> Weight:
+        matrix = self.matrix(tensors)
+        return replace(matrix, transposed=True, dtype=matrix.dtype or self.storage.expert_dtype)
+
+    def matrix(self, tensors: tuple[Tensor, ...], sensitive: bool = False) -> Weight:
+        """The `sensitive` ones are those that Qwen's own FP8 checkpoints leave as they were.
+
+        In such a checkpoint the tensor's type decides, which says all that modules_to_not_convert does.
+        """
+        if self.spec.scale_block and tensors[0].name.format(0) in self.storage.fp8_names:
+            return Weight(tensors, dtype=FP8, scale_block=self.spec.scale_block)
+        if sensitive or self.spec.quantized:
+            return Weight(tensors)
+        return Weight(tensors, dtype=EIGHT_BIT_DTYPES.get(self.storage.quantization))
 
 
-def _norm(module: str, axis: Axis = "hidden") -> Weight:
-    return Weight((Tensor(f"{module}.weight", (axis,)),))
-
-
-def _linear(module: str, source: Axis, outputs: dict[str, Axis], bias: bool) -> Linear[Weight]:
-    """Projections of the same input, fused into one product."""
-    kernels = tuple(Tensor(f"{module}.{name}_proj.weight", (out, source)) for name, out in outputs.items())
-    biases = tuple(Tensor(f"{module}.{name}_proj.bias", (out,)) for name, out in outputs.items())
-    return Linear(Weight(kernels, transposed=True), Weight(biases) if bias else None, None)
+def _projections(module: str, source: Axis, **outputs: Axis) -> list[Tensor]:
+    return [Tensor(f"{module}.{name}_proj.weight", (rows,), source) for name, rows in outputs.items()]

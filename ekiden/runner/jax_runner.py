@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled
 
 from ekiden.core.runner import Frame, Pending, RunnerInfo
 from ekiden.core.step import StepPlan, StepResult, StepShape
+from ekiden.models.sharding import RANK_AXIS
+from ekiden.models.transformer import Cache
 from ekiden.models.weights import Model
 from ekiden.runner.compiler import count_compilations
-from ekiden.runner.packing import PackedStep, Packer
+from ekiden.runner.packing import Ints, PackedStep, Packer
 from ekiden.runner.sampling.programs import SamplingExecutables
 from ekiden.runner.sampling.sampler import Sampler
 
@@ -21,12 +24,13 @@ from ekiden.runner.sampling.sampler import Sampler
 class Executables:
     """`Programs`, compiled for every size that the runner accepts."""
 
+    mesh: Mesh
     allocate: Compiled
     forward: Mapping[StepShape, Compiled]
     sampling: SamplingExecutables
     read: Mapping[int, Compiled]  # by pages
     write: Mapping[int, Compiled]
-    frame_sharding: NamedSharding
+    snapshots: Sequence[Compiled]  # save and restore, if the model has recurrent state
 
 
 class JaxRunner:
@@ -37,7 +41,9 @@ class JaxRunner:
         self._model = model
         self._run = executables
         self.packer = Packer(info, sorted(executables.forward))
-        self._pools = executables.allocate()
+        self._whole = NamedSharding(executables.mesh, P())
+        self._by_rank = NamedSharding(executables.mesh, P(RANK_AXIS))
+        self._pools, self._states = executables.allocate()
         self._sampler = Sampler(info, executables.sampling)
 
     @property
@@ -56,12 +62,23 @@ class JaxRunner:
         self._sampler.constrain(masks)
 
     def forward(self, step: PackedStep) -> jax.Array:
-        """Write the step's KV and give its logits, a row for each span."""
+        """Advance the cache by the step, and give its logits: `step.rows` are those of its spans."""
+        for orders in step.restores:
+            _, restore = self._run.snapshots
+            self._states = restore(self._pools, self._states, self._dealt(orders))
         logits: jax.Array
-        logits, self._pools = self._run.forward[step.shape](
-            self._model, self._pools, self._sampler.last_tokens, step.batch
+        logits, (self._pools, self._states) = self._run.forward[step.shape](
+            self._model, Cache(self._pools, self._states), self._sampler.last_tokens, self._dealt(step.batch)
         )
+        for orders in step.saves:
+            save, _ = self._run.snapshots
+            self._pools = save(self._pools, self._states, self._dealt(orders))
         return logits
+
+    def first_slot(self) -> list[bytes]:
+        """The state in each rank's first slot, as this host's devices hold it. For checks: it compiles."""
+        shards = (shard for array in jax.tree.leaves(self._states) for shard in array.addressable_shards)
+        return [np.asarray(shard.data[0]).tobytes() for shard in shards]
 
     def warm_up(self) -> None:
         """Run every program once, so that no request pays for a first launch. No page changes."""
@@ -83,7 +100,15 @@ class JaxRunner:
             raise ValueError(
                 f"A {array.dtype} frame of shape {array.shape} is not {len(ids)} pages of {layout}."
             )
-        placed = jax.device_put(array, self._run.frame_sharding)
+        placed = jax.device_put(array, self._whole)
         self._pools, done = self._run.write[len(ids)](self._pools, ids, placed)
         wait: Pending[object] = done.block_until_ready
         return wait
+
+    def _dealt(self, rows: Ints) -> Ints | jax.Array:
+        """A row to each rank's devices. Every host has all the rows, and places those of its own."""
+        return (
+            rows
+            if len(rows) == 1
+            else jax.make_array_from_callback(rows.shape, self._by_rank, lambda at: rows[at or ()])
+        )

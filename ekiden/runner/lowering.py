@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
+from ekiden.models.sharding import whole_shape
 from ekiden.runner import cpu_options
 
 WHOLE = P()
@@ -33,6 +34,13 @@ class Lowering:
         self, shape: tuple[int, ...], dtype: str = "int32", partition: P = WHOLE
     ) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, partition))
+
+    def spread(self, local: Any, partition: P) -> Any:
+        """From a tree of the shapes that each device holds to the arrays that they make together."""
+        sharding = NamedSharding(self.mesh, partition)
+        return jax.tree.map(
+            lambda part: self.array(whole_shape(part.shape, sharding), part.dtype, partition), local
+        )
 
     def lower(
         self,

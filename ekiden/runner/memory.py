@@ -24,12 +24,13 @@ class Budget:
     weight_bytes: int
     transfer_bytes: int
     page_bytes: int
+    state_bytes: int  # of all the slots
     step_bytes: int = 0  # known once the largest step has been compiled
 
     @property
     def most_pages(self) -> int:
         """Rounded down a little: the pool's size is compiled in, and a restart should find it cached."""
-        reserved = self.weight_bytes + self.transfer_bytes + self.step_bytes
+        reserved = self.weight_bytes + self.state_bytes + self.transfer_bytes + self.step_bytes
         pages = max(0, int(self.free_bytes * _USABLE_SHARE) - reserved) // self.page_bytes
         dropped_bits = max(0, pages.bit_length() - _PAGE_COUNT_BITS)
         return pages >> dropped_bits << dropped_bits
@@ -38,6 +39,7 @@ class Budget:
         parts = {
             "weights": self.weight_bytes,
             "KV cache": pages * self.page_bytes,
+            "recurrent state": self.state_bytes,
             "transfers": self.transfer_bytes,
             "the largest step": self.step_bytes,
         }
@@ -49,7 +51,8 @@ class Budget:
         if pages > self.most_pages:
             raise EkidenError(
                 f"The model and {pages} pages of KV cache do not fit. The {self.describe(pages)}. "
-                "Raise tensor_parallel, or lower kv_cache_gib, max_context or max_step_tokens."
+                "Give the worker more devices, set `quantization`, or lower kv_cache_gib, max_context, "
+                "max_sequences or max_step_tokens."
             )
 
 

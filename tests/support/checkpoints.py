@@ -1,19 +1,17 @@
 """Tiny seeded checkpoints of each family, laid out as published ones are.
 
-tests/references/ holds what transformers computes from these very weights, so a change here
-needs a new run of scripts/write_references.py.
+After a change to a config, run scripts/write_references.py.
 """
 
 import itertools
 import json
 
-import ml_dtypes
-import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.weights import CONTROL_TOKENS, seeded_weights
+
 VOCAB_SIZE = 384
-CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 STOP_TOKENS = frozenset({0, 2})
 
 _SHARED = {
@@ -28,6 +26,39 @@ _SHARED = {
     "rms_norm_eps": 1e-5,
     "eos_token_id": 2,
     "torch_dtype": "float32",
+}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_HYBRID = _SHARED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "attn_output_gate": True,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1_000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+    "torch_dtype": "bfloat16",
+}
+_HYBRID_EXPERTS = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe",
+    "tie_word_embeddings": False,
+    "text_config": {key: value for key, value in _HYBRID.items() if key != "intermediate_size"}
+    | _EXPERTS
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "shared_expert_intermediate_size": 96,
+    },
 }
 CONFIGS = {
     "llama": _SHARED
@@ -65,6 +96,38 @@ CONFIGS = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 50_000.0},
         "torch_dtype": "bfloat16",
     },
+    "qwen3_moe": _SHARED
+    | _EXPERTS
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "tie_word_embeddings": False,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "head_dim": 32,
+        "rope_theta": 50_000.0,
+    },
+    "qwen3_5": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": _HYBRID | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    },
+    "qwen3_5_moe": _HYBRID_EXPERTS,
+    "qwen3_5_moe_fp8": _HYBRID_EXPERTS
+    | {
+        "quantization_config": {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [16, 32],  # which most shardings cut
+            "modules_to_not_convert": [
+                "lm_head",
+                "model.language_model.layers.1.self_attn.o_proj",
+                *(f"model.language_model.layers.{n}.linear_attn.in_proj_{x}" for n in (0, 2) for x in "ab"),
+            ],
+        },
+    },
 }
 FAMILIES = tuple(CONFIGS)
 
@@ -85,60 +148,12 @@ def write_checkpoint(family, folder, seed=0):
     _write_json(folder / "config.json", CONFIGS[family])
     _write_json(folder / "generation_config.json", {"eos_token_id": sorted(STOP_TOKENS)})
     _write_tokenizer(folder)
-    weights = _weights(CONFIGS[family], seed)
+    weights = seeded_weights(CONFIGS[family], seed)
     if family == "llama":
         _write_shards(folder, weights)
     else:
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
-
-
-def _weights(config, seed):
-    random = np.random.RandomState(seed)  # unlike Generator's, its stream never changes
-    family, hidden, ffn = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-
-    def matrix(outputs, inputs, gain=1.0):
-        return random.normal(0, gain / inputs**0.5, (outputs, inputs))
-
-    def norm(size):
-        return random.uniform(0.5, 1.5, size)
-
-    def vocabulary():
-        rows = matrix(VOCAB_SIZE, hidden, 2)
-        rows[: len(CONTROL_TOKENS)] *= 0.25  # so that a greedy reply runs to its limit
-        return rows
-
-    weights = {
-        "model.embed_tokens.weight": vocabulary(),
-        # Mixed signs keep tied embeddings from predicting the token that has just been read.
-        "model.norm.weight": norm(hidden) * random.choice([-1, 1], hidden),
-    }
-    if not config["tie_word_embeddings"]:
-        weights["lm_head.weight"] = vocabulary()
-    # Attention is sharp and outweighs the embedding, so the output follows the whole context.
-    for index in range(config["num_hidden_layers"]):
-        layer = {
-            "input_layernorm.weight": norm(hidden),
-            "self_attn.q_proj.weight": matrix(queries, hidden, 2.5),
-            "self_attn.k_proj.weight": matrix(keys, hidden),
-            "self_attn.v_proj.weight": matrix(keys, hidden),
-            "self_attn.o_proj.weight": matrix(hidden, queries),
-            "post_attention_layernorm.weight": norm(hidden),
-            "mlp.gate_proj.weight": matrix(ffn, hidden),
-            "mlp.up_proj.weight": matrix(ffn, hidden),
-            "mlp.down_proj.weight": matrix(hidden, ffn),
-        }
-        if family == "qwen2":
-            for name, size in (("q", queries), ("k", keys), ("v", keys)):
-                layer[f"self_attn.{name}_proj.bias"] = random.normal(0, 0.1, size)
-        if family == "qwen3":
-            layer["self_attn.q_norm.weight"] = 1.5 * norm(head_dim)
-            layer["self_attn.k_norm.weight"] = norm(head_dim)
-        weights |= {f"model.layers.{index}.{name}": value for name, value in layer.items()}
-    dtype = ml_dtypes.bfloat16 if config["torch_dtype"] == "bfloat16" else np.float32
-    return {name: value.astype(np.float32).astype(dtype) for name, value in weights.items()}
 
 
 def _write_shards(folder, weights):

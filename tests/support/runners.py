@@ -27,4 +27,4 @@ def span(tokens, start, end, pages, slot=0, sampling=GREEDY):
 def logits_after(runner, *spans):
     """Run the spans as one step, without sampling. Gives the logits after each one's last token."""
     [step] = runner.packer.pack(StepPlan(spans))
-    return np.asarray(runner.forward(step))[: len(spans)]
+    return np.asarray(runner.forward(step))[step.rows]

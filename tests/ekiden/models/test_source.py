@@ -110,7 +110,7 @@ def test_a_missing_shard_is_named(tmp_path):
     ],
 )
 def test_a_model_that_cannot_be_had_says_why_and_what_is_supported(model, cause):
-    with pytest.raises(EkidenError, match=f"{cause}.*Llama, Qwen2 and Qwen3"):
+    with pytest.raises(EkidenError, match=f"{cause}.*Llama, Qwen2, Qwen3 and Qwen3.5"):
         fetch(model, weights=True)
 
 

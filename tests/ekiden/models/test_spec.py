@@ -43,7 +43,7 @@ def test_each_family_is_read(tmp_path):
     yarn = Rope(1_000, "yarn", 4, 128, attention_factor=1 + 0.1 * math.log(4))
     qwen2 = replace(llama, family="qwen2", rope=yarn, qkv_bias=True, tied_embeddings=True)
     qwen3 = replace(llama, family="qwen3", rope=Rope(50_000), head_dim=32, qk_norm=True, norm_eps=1e-6)
-    read = {read_spec(write_checkpoint(family, tmp_path / family)) for family in CONFIGS}
+    read = {read_spec(write_checkpoint(family, tmp_path / family)) for family in ("llama", "qwen2", "qwen3")}
     assert read == {llama, qwen2, qwen3}
 
 
@@ -78,6 +78,20 @@ def test_bias_flags_count_only_where_the_family_reads_them(spec_of, family, bias
     assert (spec.qkv_bias, spec.out_bias, spec.mlp_bias) == biases
 
 
+def test_qwen3_5_may_be_nested_or_not_and_leave_out_what_transformers_assumes(spec_of, tmp_path):
+    nested, text = spec_of("qwen3_5_moe"), CONFIGS["qwen3_5_moe"]["text_config"]
+    assert (nested.recurrent_layers, nested.expert_layers, nested.stop_tokens) == ((0, 2), (0, 1, 2, 3), {2})
+    short = {"layer_types": None, "full_attention_interval": 2, "rope_parameters": {"rope_theta": 1000}}
+    (tmp_path / "config.json").write_text(json.dumps(text | short))
+    assert read_spec(tmp_path) == nested
+
+
+def test_a_model_that_cannot_be_run_can_be_priced(spec_of, tmp_path):
+    with pytest.raises(EkidenError, match="MixtralForCausalLM"):
+        spec_of(architectures=["MixtralForCausalLM"], num_local_experts=4, num_experts_per_tok=2)
+    assert read_shape(tmp_path).expert_weights == 2 * 4 * 3 * 128 * 192
+
+
 def test_null_means_the_default(spec_of):
     spec = spec_of(architectures=None, num_key_value_heads=None, head_dim=None, eos_token_id=None)
     assert (spec.family, spec.kv_heads, spec.head_dim, spec.stop_tokens) == ("llama", 8, 16, frozenset())
@@ -94,6 +108,11 @@ def test_a_window_that_no_layer_uses_is_accepted(spec_of):
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification is not supported"),
         ({"architectures": None, "model_type": "mamba"}, "mamba is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config .awq.*bfloat16"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 without .* weight_block_size"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8 as e5m2"),
+        ({"layer_types": ["mamba", "full_attention"]}, "layer type mamba"),
+        ({"layer_types": ["linear_attention"] * 2}, "at least one of them full_attention"),
+        ({"num_experts": 2, "num_experts_per_tok": 3}, "cannot choose 3 of 2"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window.*full attention"),
         ({"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
         ({"hidden_act": "gelu"}, "gelu.*silu"),

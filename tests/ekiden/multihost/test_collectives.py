@@ -6,7 +6,9 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.step import Limits
 from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
+from ekiden.models.weights import Storage
 from ekiden.multihost.collectives import Collective, lower_broadcast, lower_permute
+from ekiden.runner.cache import CachePrograms
 from ekiden.runner.programs import Programs
 from tests.support.checkpoints import write_checkpoint
 from tests.support.runners import DEVICES
@@ -40,7 +42,8 @@ def test_both_ends_of_a_move_within_a_host_lower_for_tpus(chip, tmp_path):
 
     def lower(program, devices):
         with use_abstract_mesh(mesh := tpu_mesh(chip, devices)):
-            return program(Programs(Split(spec, devices), layout, Limits(512, 4, 128), 8, mesh, "xla"), 2)
+            split, limits = Split(spec, devices), Limits(512, 4, 128)
+            return program(Programs(split, layout, limits, mesh, "bfloat16", Storage(), "xla", 8).cache, 2)
 
-    sent, taken = lower(Programs.read, 2).out_info, lower(Programs.write, 4).in_avals[0][2]
+    sent, taken = lower(CachePrograms.read, 2).out_info, lower(CachePrograms.write, 4).in_avals[0][2]
     assert (sent.shape, sent.dtype) == (taken.shape, taken.dtype) == (layout.frame_shape(2), "uint16")

@@ -8,11 +8,15 @@ import pytest
 from ekiden.core.errors import EkidenError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
+from ekiden.core.step import Limits
 from ekiden.models.checkpoint import Checkpoint
+from ekiden.models.sharding import make_mesh
 from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
+from ekiden.models.weights import Storage
 from ekiden.runner import devices, sizing
 from ekiden.runner.memory import GIB, host_limit_bytes
+from ekiden.runner.programs import Programs
 from tests.support.checkpoints import write_checkpoint
 from tests.support.references import tiny_reference
 from tests.support.runners import DEVICES, logits_after, small_runner, span
@@ -112,4 +116,5 @@ def test_narrow_matrices_are_kept_only_where_they_are_exact_and_affordable(
     folder = write_checkpoint(family, tmp_path)
     settings = EngineSettings(str(folder), engines_on_host=engines_on_host)
     split, layout = Split(read_spec(folder), devices), CacheLayout(2, 2, 16, 16, dtype)
-    assert sizing.affords_narrow(settings, Checkpoint(folder), split, layout, DEVICES[:devices]) is wanted
+    programs = Programs(split, layout, Limits(16, 1, 16), make_mesh(DEVICES[:devices]), dtype, Storage())
+    assert sizing.affords_narrow(settings, Checkpoint(folder), programs) is wanted
