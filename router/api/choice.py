@@ -61,6 +61,6 @@ class Choice:
                 return Delta(self._index, text, "stop")
         self.completion_tokens += len(progress.tokens)
         if progress.finish:
-            text += self._stops.push(self._detokenizer.rest())
+            text += self._stops.push(self._detokenizer.flush())
             text += self._stops.held
         return Delta(self._index, text, "stop" if self._stops.stopped else progress.finish)

@@ -7,16 +7,12 @@ from typing import TypeAlias
 
 from ekiden.core.request import Sampling, Tokens
 from router.generation import Job
-from router.text.model_text import Message, ModelText
+from router.text.conversation import Conversation
+from router.text.model_text import ModelText
 
 _SEED_BITS = 64
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd and large: the samples of seed 1 are not those of seed 0
 _MIN_TEMPERATURE = 1e-5  # dividing float32 logits by less can overflow
-
-
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    messages: Sequence[Message] = field(repr=False)
 
 
 Prompt: TypeAlias = Conversation | str | list[int]
@@ -46,7 +42,7 @@ def make_jobs(query: Query, text: ModelText, max_context: int, tenant: str) -> l
     stop_tokens = frozenset() if query.ignore_eos else text.stop_tokens
     jobs = []
     for prompt in query.prompts:
-        tokens = _tokenize(prompt, text, max_context)
+        tokens = _tokenize(prompt, text, max_context, tenant)
         max_tokens = min(query.max_tokens or max_context, max_context - len(tokens))
         for sample in range(query.samples):
             jobs.append(
@@ -55,12 +51,12 @@ def make_jobs(query: Query, text: ModelText, max_context: int, tenant: str) -> l
     return jobs
 
 
-def _tokenize(prompt: Prompt, text: ModelText, max_context: int) -> Tokens:
+def _tokenize(prompt: Prompt, text: ModelText, max_context: int, tenant: str) -> Tokens:
     if isinstance(prompt, Conversation):
-        return text.chat_prompt(prompt.messages, max_context)
+        return text.chat_prompt(prompt, max_context, tenant).tokens
     if isinstance(prompt, str):
-        return text.text_prompt(prompt, max_context)
-    return text.token_prompt(prompt, max_context)
+        return text.text_prompt(prompt, max_context).tokens
+    return text.token_prompt(prompt, max_context).tokens
 
 
 def _sampling(query: Query, sample: int, vocab_size: int) -> Sampling:

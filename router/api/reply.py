@@ -36,7 +36,7 @@ class Reply:
 
     def start(self, backend: Backend, text: ModelText) -> None:
         for index, job in enumerate(self._jobs):
-            detokenizer = text.detokenizer(continues_text=self._query.continues_text)
+            detokenizer = text.token_prompt([0], 2).parser()._detokenizer
             stops = StopScanner(self._query.stops)
             self._choices.append(Choice(index, backend.generate(job), detokenizer, stops))
         if len(self._choices) > 1:

@@ -10,6 +10,7 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
@@ -32,10 +33,22 @@ class ControlTokens:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(self._mark, ""), *stages])
         tokenizer.add_tokens([_cut_out_first(token) for token in control if token.normalized])
 
-    def escape(self, text: str, *, from_model: bool) -> str:
-        """The model's own turns keep their tags: it wrote them as tokens, and templates look for them."""
-        pattern = self._special if from_model else self._any
-        return pattern.sub(rf"\g<0>{self._mark}", text)
+    def escape(self, text: str, *, keep_tags: bool = False) -> str:
+        pattern = self._special if keep_tags else self._any
+        return pattern.sub(rf"\g<0>{self._mark}", text) if pattern.search(text) else text
+
+    def escape_name(self, name: str) -> str:
+        """Templates put names between angle brackets of their own, which could complete a spelling."""
+        return self._mark + self.escape(name) + self._mark if self._any.search(f"<{name}>") else name
+
+    def escape_json(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.escape(value)
+        if isinstance(value, dict):
+            return {self.escape_name(key): self.escape_json(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.escape_json(each) for each in value]
+        return value
 
 
 def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -1,123 +1,134 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer and chat template: all that the APIs need of this package."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Self, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from ekiden.core.errors import EkidenError
+from ekiden.core.hashing import Chain
 from ekiden.core.request import Tokens, token_array
 from ekiden.cost.shape import read_shape
+from ekiden.grammar.compile import GrammarError, load_vocabulary
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_stop_tokens
+from router.text.chat import Chat
 from router.text.control import ControlTokens
-from router.text.detokenizer import Detokenizer
+from router.text.conversation import Conversation
+from router.text.defaults import read_sampling_defaults
+from router.text.detokenizer import Detokenizer, token_table
+from router.text.encoder import Encoder
+from router.text.errors import PromptError, PromptTooLongError
+from router.text.reply import ReplyForm, ReplyParser
+from router.text.template import ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
-Message: TypeAlias = Mapping[str, str]
-"""As chat templates read it: `role`, `content`, and perhaps `name` and `reasoning_content`."""
 
-# Text of more characters a token than this probably does not fit, and is first counted in slices.
-_USUAL_CHARS_PER_TOKEN = 6
-_SLICE_CHARS = 32_768
-_TOKENS_PER_CUT = 64  # far more than cutting a word in two adds
-
-
-class PromptError(Exception):
-    """The model cannot be given this prompt. The message is for the client."""
-
-
-class PromptTooLongError(PromptError):
-    def __init__(self, length: str, max_context: int) -> None:
-        super().__init__(
-            f"This model's maximum context length is {max_context} tokens, for the prompt and the reply "
-            f"together. The prompt has {length} tokens."
-        )
+@dataclass(frozen=True, slots=True, repr=False)
+class Prompt:
+    tokens: Tokens
+    parser: Callable[[], ReplyParser]  # a new one for each choice
+    lasting_tokens: int | None = None  # these three as in `Job`
+    chain: Chain = field(default_factory=Chain)
+    grammar: str = ""
 
 
 class ModelText:
     """Safe to share between threads. Each way to a prompt leaves room for one token of reply."""
 
-    def __init__(self, tokenizer: "TokenizersBackend", vocab_size: int, stop_tokens: frozenset[int]) -> None:
-        self._templates = tokenizer
-        self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
+    def __init__(
+        self, folder: Path, vocab_size: int, stop_tokens: frozenset[int], defaults: Mapping[str, float]
+    ) -> None:
+        """`folder` holds the tokenizer. Raises `GrammarError`, `TemplateError` and `EkidenError`."""
+        loaded = _load_tokenizer(folder)
+        self._bos: str | None = loaded.bos_token
+        self._tokenizer: Tokenizer = loaded.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._control = ControlTokens(self._tokenizer)
-        added = self._tokenizer.get_added_tokens_decoder()
-        padding = range(max(self._tokenizer.get_vocab().values()) + 1, vocab_size)  # ids with no token
-        self._silent = frozenset(padding) | {id_ for id_, token in added.items() if token.special}
-        self._word = self._tokenizer.encode("a", add_special_tokens=False).ids
+        control = ControlTokens(self._tokenizer)
+        self._encoder = Encoder(self._tokenizer, "")
+        self._chat = Chat(ChatTemplate(loaded), self._tokenizer, control) if loaded.chat_template else None
+        ids = max(vocab_size, max(self._tokenizer.get_vocab().values()) + 1)
+        self._table = token_table(self._tokenizer, load_vocabulary(folder, ids))
+        # Some tokenizers write a space before a text's first word, and drop it again when they decode.
+        word = self._tokenizer.encode(" a", add_special_tokens=False).ids
+        self._pads_first_word = (
+            self._tokenizer.decode(word) != b"".join(self._table[id_] for id_ in word).decode()
+        )
         self.vocab_size = vocab_size
-        self.stop_tokens = stop_tokens | ({tokenizer.eos_token_id} - {None})
+        self.stop_tokens = stop_tokens | ({loaded.eos_token_id} - {None})
+        self.sampling_defaults = defaults
+        self.reasons = self._chat is not None and self._chat.habits.reasons
 
     @classmethod
     def load(cls, model: str, tokenizer: str | None) -> Self:
-        # Without this, importing transformers announces that torch is missing.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer, TokenizersBackend
-
         model_folder = fetch(model, weights=False)
         folder = fetch(tokenizer, weights=False) if tokenizer else model_folder
         name = tokenizer or model
         if not (folder / "tokenizer.json").is_file():
             raise EkidenError(f"{name} has no tokenizer.json. Set `tokenizer` to a model or folder with one.")
+        stop_tokens, defaults = read_stop_tokens(model_folder), read_sampling_defaults(model_folder)
         try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises nothing narrower
-            raise EkidenError(f"The tokenizer of {name} cannot be loaded: {error}") from error
-        if not isinstance(loaded, TokenizersBackend):
-            raise EkidenError(f"The tokenizer of {name}, {type(loaded).__name__}, is not supported.")
-        return cls(loaded, read_shape(model_folder).vocab_size, read_stop_tokens(model_folder))
-
-    def chat_prompt(self, messages: Sequence[Message], max_context: int) -> Tokens:
-        if self._templates.chat_template is None:
-            raise PromptError("This model has no chat template. Use /v1/completions.")
-        escaped = [self._escape(message) for message in messages]
-        try:
-            text = self._templates.apply_chat_template(escaped, add_generation_prompt=True, tokenize=False)
+            return cls(folder, read_shape(model_folder).vocab_size, stop_tokens, defaults)
+        except GrammarError as error:
+            raise EkidenError(f"The tokenizer of {name} is not supported: {error.__cause__}") from error
         except TemplateError as error:
-            raise PromptError(f"The model's chat template refused the messages: {error}") from error
-        assert isinstance(text, str)
-        return self._encode(text, max_context, add_bos=False)  # the template writes its own
+            raise EkidenError(f"The chat template of {name} cannot be read: {error}") from error
 
-    def text_prompt(self, text: str, max_context: int) -> Tokens:
+    def chat_prompt(self, conversation: Conversation, max_context: int, tenant: str = "") -> Prompt:
+        if self._chat is None:
+            raise PromptError("This model has no chat template. Use /v1/completions.")
+        turn, form, grammar = self._chat.prepare(conversation, max_context, tenant)
+        if not turn.tokens or len(self._table) > self.vocab_size:  # or no token can be out of range
+            self._check(turn.tokens, max_context)
+        parser = partial(self._parser, form, opens_text=not conversation.continues_last)
+        return Prompt(turn.tokens, parser, turn.lasting_tokens, turn.chain, grammar)
+
+    def text_prompt(self, text: str, max_context: int) -> Prompt:
         """Here the caller does the template's work, so a control token that it spells is one."""
-        bos = self._templates.bos_token
-        return self._encode(text, max_context, add_bos=bool(text) and not (bos and text.startswith(bos)))
+        add_bos = bool(text) and not (self._bos and text.startswith(self._bos))
+        (tokens,) = self._encoder.encode([text], max_context, add_bos=add_bos)
+        return self.token_prompt(tokens, max_context)
 
-    def token_prompt(self, ids: Sequence[int], max_context: int) -> Tokens:
+    def token_prompt(self, ids: Sequence[int], max_context: int) -> Prompt:
+        self._check(ids, max_context)
+        return Prompt(token_array(ids), partial(self._parser, None, opens_text=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """For log-probabilities, in which special tokens are spelled too."""
+        return self._table[token] or (self._tokenizer.id_to_token(token) or "").encode()
+
+    def _check(self, ids: Sequence[int], max_context: int) -> None:
         if not ids:
             raise PromptError("The prompt is empty.")
         if len(ids) >= max_context:
-            raise PromptTooLongError(str(len(ids)), max_context)
+            raise PromptTooLongError(len(ids), max_context)
         for id_ in (min(ids), max(ids)):
             if not 0 <= id_ < self.vocab_size:
                 raise PromptError(f"Token id {id_} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
-        return token_array(ids)
 
-    def detokenizer(self, *, continues_text: bool) -> Detokenizer:
-        """Some tokenizers drop the space that opens a text, which a continuation needs."""
-        return Detokenizer(self._tokenizer, self._silent, self._word if continues_text else ())
+    def _parser(self, form: ReplyForm | None, *, opens_text: bool) -> ReplyParser:
+        return ReplyParser(
+            Detokenizer(self._table, drop_opening_space=opens_text and self._pads_first_word), form
+        )
 
-    def _escape(self, message: Message) -> dict[str, str]:
-        from_model = message["role"] == "assistant"
-        return {key: self._control.escape(text, from_model=from_model) for key, text in message.items()}
 
-    def _encode(self, text: str, max_context: int, *, add_bos: bool) -> Tokens:
-        if len(text) > max(_SLICE_CHARS, _USUAL_CHARS_PER_TOKEN * max_context):
-            at_least = 0
-            for start in range(0, len(text), _SLICE_CHARS):
-                at_least += len(self._ids(text[start : start + _SLICE_CHARS], False)) - _TOKENS_PER_CUT
-                if at_least > max_context:
-                    raise PromptTooLongError(f"more than {at_least}", max_context)
-        return self.token_prompt(self._ids(text, add_bos), max_context)
+def _load_tokenizer(folder: Path) -> "TokenizersBackend":
+    # Without this, importing transformers announces that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer, TokenizersBackend
 
-    def _ids(self, text: str, add_bos: bool) -> list[int]:
-        # Unlike `encode`, the batch form lets other threads run, and it works out no offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids
-        return ids
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise EkidenError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+    if not isinstance(loaded, TokenizersBackend):
+        raise EkidenError(f"The tokenizer in {folder}, {type(loaded).__name__}, is not supported.")
+    return loaded

@@ -9,7 +9,8 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self.held = ""  # the end of the text, while it may be the start of a stop string
-        self.stopped = False
+        self.stopped = ""  # the stop string that was found
+        self.cut = ""  # that string, and what followed it in the last piece
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
@@ -18,8 +19,8 @@ class StopScanner:
         text = self.held + piece
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            _, start = min(found)
-            self.held, self.stopped = "", True
+            end, start = min(found)
+            self.held, self.stopped, self.cut = "", text[start:end], text[start:]
             return text[:start]
         clear = next((start for start in range(len(text)) if self._begins_stop(text[start:])), len(text))
         self.held = text[clear:]

@@ -1,14 +1,19 @@
 """SmolLM2's tokenizer, loaded once, and small tokenizers with other models' habits."""
 
+import copy
+import tempfile
 from functools import cache
+from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, TokenizersBackend
 
 from ekiden.models.source import fetch
 from router.text.model_text import ModelText
+from tests.support.templates import TEMPLATES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
 @cache
@@ -45,4 +50,27 @@ def sentencepiece_style(template=None):
 
 def model_text(tokenizer):
     """With embeddings padded past the last token, as Qwen's are."""
-    return ModelText(tokenizer, len(tokenizer) + 8, frozenset())
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return ModelText(Path(folder), len(tokenizer) + 8, frozenset(), {})
+
+
+@cache
+def chat_reference():
+    """SmolLM2's tokenizer with Qwen's and Llama's tags as tokens."""
+    tokenizer = copy.deepcopy(smollm2_reference())
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
+    tokenizer.add_tokens("<|python_tag|>", special_tokens=True)
+    return tokenizer
+
+
+@cache
+def chat_text(style):
+    """`chat_reference` with one of `TEMPLATES`."""
+    tokenizer = copy.copy(chat_reference())
+    tokenizer.chat_template = TEMPLATES[style]
+    return model_text(tokenizer)
+
+
+def chat_encode(text):
+    return chat_reference().encode(text, add_special_tokens=False)

@@ -13,7 +13,7 @@ from router.api.openai.errors import error_response
 from router.api.openai.options import Options
 from router.api.openai.writer import CompletionWriter, choice_fields
 from router.api.query import Conversation, Query
-from router.text.model_text import Message
+from router.text.conversation import Message
 
 
 class TextPart(Fields):
@@ -49,12 +49,9 @@ class ChatMessage(Fields):
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     def for_template(self) -> Message:
-        optional = {"name": self.name, "reasoning_content": self.reasoning_content}
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-            **{key: text for key, text in optional.items() if text},
-        }
+        content = "\n".join(part.text for part in self.content)
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, content, self.name, self.reasoning_content)
 
 
 class ChatRequest(Options):

@@ -1,0 +1,151 @@
+"""Writes a reply's grammar in llguidance's Lark. It allows only what `reply.py` reads back as meant."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ekiden.grammar.compile import GrammarError, with_json_options
+from router.text.conversation import Schema
+from router.text.json_calls import FIRST_KEYS
+from router.text.markup import Markup, Tag, Thinking
+from router.text.schemas import (
+    ANNOTATIONS,
+    DEFINITIONS,
+    PlainString,
+    plain_string,
+    properties_of,
+    references,
+    resolved,
+)
+from router.text.xml_calls import FUNCTION_OPEN, NAME, VALUE_CLOSE
+
+_MAX_COPIED_CHARS = 2**21
+_ANY_PARAMETERS = "(ANY_PARAMETER ANY_VALUE)*"
+_XML_KEYWORDS = ANNOTATIONS | {*DEFINITIONS, "type", "properties", "required", "additionalProperties"}
+# Text that needs no closer look is one regular expression, for which llguidance has its masks ready.
+_TERMINALS = f"""
+TEXT: /(?s:.*)/
+GAP: /\\n{{1,2}}/
+VALUE: TEXT & ~(TEXT {json.dumps(VALUE_CLOSE)} TEXT)
+VALUE_CLOSE: {json.dumps(VALUE_CLOSE + chr(10))}
+ANY_VALUE: VALUE VALUE_CLOSE
+ANY_PARAMETER: "<parameter=" /{NAME}/ ">\\n"
+"""
+
+
+class Lark:
+    """Each method gives an expression, and adds the rules that it needs."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._names: dict[str, str] = {}  # by the rule's body
+
+    def grammar(self, start: str) -> str:
+        rules = (f"{name}: {body}" for body, name in self._names.items())
+        return "\n".join([f"start: {start}", *rules]) + _TERMINALS
+
+    def json(self, schema: Schema) -> str:
+        return self._rule(f"%json {json.dumps(with_json_options(schema), ensure_ascii=False)}")
+
+    def reasoning(self, thinking: Thinking) -> str:
+        if thinking == "no":
+            return ""
+        thought = f"{self._text_then(self._markup.think_close)} GAP?"
+        return thought if thinking == "open" else f"({_tag(self._markup.think_open)} {thought})?"
+
+    def free_text(self) -> str:
+        """Text that holds no call."""
+        markup, terminal = self._markup, "TEXT"
+        if markup.calls == "bare":
+            terminal += rf' & ~(/\s*\{{\s*"({FIRST_KEYS})"/ TEXT)'
+        if markup.call_open.token is None:
+            terminal += f" & ~(TEXT {_tag(markup.call_open)} TEXT)"
+        return self._terminal(terminal)
+
+    def calls(self, tools: Mapping[str, Schema | None], parallel: bool, *, after_text: bool) -> str:
+        """One call or more. A tool with no schema takes any arguments."""
+        markup = self._markup
+        call = self._rule(" | ".join(self.call(name, schema) for name, schema in tools.items()))
+        tag = _tag(markup.call_open)
+        if markup.calls == "bare":
+            return f'{tag}? {call} ("; " {call})*' if parallel else f"{tag}? {call}"
+        rest = f'"\\n" {call} "\\n" {_tag(markup.call_close)}'
+        first = f"{self._text_then(markup.call_open) if after_text else tag} {rest}"
+        return f'{first} ("\\n" {tag} {rest})*' if parallel else first
+
+    def call(self, name: str, schema: Schema | None) -> str:
+        """Raises `GrammarError`."""
+        if self._markup.calls == "xml":
+            parameters = _ANY_PARAMETERS if schema is None else self._parameters(schema)
+            return f'{_literal(f"{FUNCTION_OPEN}{name}>{chr(10)}")} {parameters} "</function>"'
+        key = "parameters" if self._markup.calls == "bare" else "arguments"
+        # In JSON's own lexemes. The lexer never goes back, and a reply in JSON may begin the same way.
+        header = ["{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{key}"', ":", " "]
+        return f'{" ".join(map(_literal, header))} {self.json(schema or {"type": "object"})} "}}"'
+
+    def _parameters(self, root: Schema) -> str:
+        match schema := resolved(root, root):
+            case dict() if unknown := schema.keys() - _XML_KEYWORDS:
+                raise GrammarError(f"this model's call format cannot take `{min(unknown)}` at the top level")
+            case dict() if not schema.keys() & {"properties", "required", "additionalProperties"}:
+                return _ANY_PARAMETERS
+            case dict():
+                properties, required = properties_of(root), schema.get("required", [])
+            case _:
+                raise GrammarError("it describes no object")
+        if not all(key in properties for key in required):
+            raise GrammarError("`required` must list only keys of `properties`")
+        definitions = {key: root[key] for key in DEFINITIONS if key in root}
+        if len(json.dumps(definitions)) * len(properties) > _MAX_COPIED_CHARS:
+            raise GrammarError("its definitions are too large for this model's call format")
+        return " ".join(
+            f"({self._parameter(key, value, root, definitions)}){'' if key in required else '?'}"
+            for key, value in properties.items()
+        )
+
+    def _parameter(self, key: str, schema: Any, root: Schema, definitions: Schema) -> str:
+        if not re.fullmatch(NAME, key):
+            raise GrammarError(f"this model's call format cannot write the key {key[:100]!r}")
+        opening = _literal(f"<parameter={key}>\n")
+        if string := plain_string(schema, root):
+            return f"{opening} {self._terminal(f'({_string(string)}) VALUE_CLOSE')}"
+        if not isinstance(schema, dict):
+            schema = {"allOf": [schema]}
+        pointers = references(schema)
+        for pointer in references(definitions) + pointers if pointers else ():
+            if not pointer.startswith(tuple(f"#/{name}/" for name in DEFINITIONS)):
+                raise GrammarError(f"this model's call format cannot follow the `$ref` {pointer[:100]!r}")
+        return f"{opening} {self.json(schema | definitions if pointers else schema)} VALUE_CLOSE"
+
+    def _text_then(self, tag: Tag) -> str:
+        if tag.token is not None:
+            return f"TEXT {_tag(tag)}"
+        name = self._names.setdefault(f"TEXT {_tag(tag)}", f"rule_{len(self._names)}[lazy]")
+        return name.removesuffix("[lazy]")
+
+    def _rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule_{len(self._names)}")
+
+    def _terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"TERMINAL_{len(self._names)}")
+
+
+def _string(string: PlainString) -> str:
+    if string.choices:
+        text = " | ".join(map(_literal, string.choices))
+    elif string.min_chars or string.max_chars is not None:
+        text = (
+            f"VALUE & /(?s:.{{{string.min_chars},{'' if string.max_chars is None else string.max_chars}}})/"
+        )
+    else:
+        text = "VALUE"
+    return f'{text} | "null"' if string.nullable else text
+
+
+def _tag(tag: Tag) -> str:
+    return _literal(tag.spelling) if tag.token is None else f"<[{tag.token}]>"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
