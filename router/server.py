@@ -71,6 +71,7 @@ def _http_settings(service: Service) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(service),
         lifespan="off",
+        ws="none",
         log_level="warning",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_S,

@@ -9,12 +9,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ekiden.config.access import Access
 from router.api.browsers import refuse_other_sites
 from router.api.errors import ApiError
-from router.api.openai.errors import error_response
+from router.api.refusals import error_response
 from router.page.document import page_response
 
-_PROBES = ("/health", "/ready")
+PROBES = ("/health", "/ready")
 _TENANT = "ekiden.tenant"
-_HOW = "as `Authorization: Bearer KEY`"
+_HOW = "as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
 
 class Keys:
@@ -35,12 +35,13 @@ class Keys:
                 raise ApiError(
                     401, "invalid_api_key", "This route is closed until the config has an `admin_key`."
                 )
-            if _given_digest(headers) != self._admin:
+            if self._admin not in _given_digests(headers):
                 raise ApiError(401, "invalid_api_key", f"This route needs the config's `admin_key`, {_HOW}.")
         elif self._tenants:
-            if (tenant := self._tenants.get(_given_digest(headers))) is None:
-                raise ApiError(401, "invalid_api_key", f"Send one of this server's API keys, {_HOW}.")
-            return tenant
+            for digest in _given_digests(headers):
+                if digest in self._tenants:
+                    return self._tenants[digest]
+            raise ApiError(401, "invalid_api_key", f"Send one of this server's API keys, {_HOW}.")
         else:
             refuse_other_sites(headers, any_host=self._any_host)
         return ""
@@ -53,13 +54,17 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _PROBES:
+        if scope["type"] == "http" and scope["path"] not in PROBES:
             try:
                 scope[_TENANT] = self._current_keys().admit(scope["path"], Headers(scope=scope))
             except ApiError as error:
                 # A browser cannot send a key until it has the page, which holds no data and asks for one.
                 asks_for_key = scope["path"] == "/" and error.status == 401
-                app = page_response(error.status, error.headers) if asks_for_key else error_response(error)
+                app = (
+                    page_response(error.status, error.headers)
+                    if asks_for_key
+                    else error_response(error, scope)
+                )
         await app(scope, receive, send)
 
 
@@ -68,10 +73,11 @@ def tenant_of(scope: Scope) -> str:
     return str(scope[_TENANT])
 
 
-def _given_digest(headers: Headers) -> bytes:
+def _given_digests(headers: Headers) -> list[bytes]:
+    """A client may fill both headers from its environment, and only one with a key of ours."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    sent = key.encode("latin-1").strip()  # the header's own bytes
-    return _digest(sent if scheme.lower() == "bearer" else b"")
+    keys = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return [_digest(key.encode("latin-1").strip()) for key in keys if key]  # the header's own bytes
 
 
 def _digest(key: bytes) -> bytes:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Mapping
 
 from router.generation import JobError
-from router.text.model_text import PromptError, PromptTooLongError
+from router.text.errors import PromptError, PromptTooLongError
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,12 @@ class ShuttingDownError(ApiError):
         return {**super().headers, "connection": "close"}  # so that the retry may reach another router
 
 
+class ContextError(ApiError):
+    def __init__(self, cause: PromptTooLongError) -> None:
+        super().__init__(400, "context_length_exceeded", str(cause))
+        self.tokens, self.max_context = cause.tokens, cause.max_context
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
@@ -52,9 +58,9 @@ def as_api_error(error: Exception) -> ApiError:
             failure.retry_after_s = error.retry_after_s
             return failure
         case PromptTooLongError():
-            return ApiError(400, "context_length_exceeded", str(error))
+            return ContextError(error)
         case PromptError():
-            return ApiError(400, "invalid_prompt", str(error))
+            return ApiError(400, "invalid_prompt", str(error), error.param)
     # An exception's own message may quote the prompt.
     stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("A request failed with a %s, raised at:\n%s", type(error).__name__, stack)

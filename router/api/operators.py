@@ -17,14 +17,17 @@ def add_operator_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/")
     async def page() -> Response:
+        """The status page."""
         return page_response(200, {})
 
     @app.get("/health")
     async def health() -> Response:
+        """200 while the router is alive."""
         return JSONResponse({"status": "alive"})
 
     @app.get("/ready")
     async def ready() -> Response:
+        """200 when requests can be served, or 503 with the reason."""
         if service.stopping:
             raise ShuttingDownError
         service.check_ready()
@@ -32,14 +35,17 @@ def add_operator_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        """Prometheus's metrics."""
         return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/admin/cluster")
     async def cluster() -> Response:
+        """The workers."""
         return JSONResponse(describe_cluster())
 
     @app.get("/admin/status")
     async def status() -> Response:
+        """The workers, and the last minute's figures."""
         router = {
             "model": service.config.name,
             "unready_reason": str(ShuttingDownError()) if service.stopping else backend.unready_reason,
@@ -53,6 +59,7 @@ def add_operator_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/admin/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
+        """Move a worker's streams away, and give it no more."""
         workers = backend.describe_workers()
         if all(worker["id"] != worker_id for worker in workers):
             raise ApiError(404, "not_found", f"There is no worker `{worker_id}`.")

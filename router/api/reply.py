@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from router.api.choice import Choice, Delta
+from router.api.logprobs import HeldPositions
 from router.api.query import Query
 from router.generation import Backend, Job
-from router.text.model_text import ModelText
+from router.text.model_text import ModelText, Prompt
 from router.text.stops import StopScanner
 
 TIERS = ("device", "host", "peer")
@@ -20,12 +21,13 @@ class Usage:
     cached_tokens: int = 0  # among those
     completion_tokens: int = 0
     cached_by_tier: Mapping[str, int] = field(default_factory=dict)
+    reasoning_tokens: int = 0  # among the completion's
 
 
 class Reply:
     """Call `start`, then `next` until `finished`. Call `close` whatever happens."""
 
-    def __init__(self, query: Query, jobs: Sequence[Job]) -> None:
+    def __init__(self, query: Query, jobs: Sequence[tuple[Job, Prompt]]) -> None:
         self._query = query
         self._jobs = jobs
         self._choices: list[Choice] = []
@@ -35,16 +37,20 @@ class Reply:
         self._queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(jobs))
 
     def start(self, backend: Backend, text: ModelText) -> None:
-        for index, job in enumerate(self._jobs):
-            detokenizer = text.token_prompt([0], 2).parser()._detokenizer
-            stops = StopScanner(self._query.stops)
-            self._choices.append(Choice(index, backend.generate(job), detokenizer, stops))
+        for index, (job, prompt) in enumerate(self._jobs):
+            readers = prompt.parser(), StopScanner(self._query.stops), HeldPositions(text.token_bytes)
+            self._choices.append(Choice(index, backend.generate(job), *readers, job.min_tokens))
         if len(self._choices) > 1:
             self._feeders = [asyncio.create_task(self._feed(choice)) for choice in self._choices]
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def admitted(self) -> bool:
+        """Whether a worker has been chosen, after which load is no reason to refuse it."""
+        return any(choice.journey.queued_s is not None for choice in self._choices)
 
     async def next(self) -> Delta:
         event = await (self._queue.get() if self._feeders else self._choices[0].next())
@@ -69,11 +75,12 @@ class Reply:
             samples = self._choices[first : first + self._query.samples]
             if begun := {choice.latest.cached_tokens: choice for choice in samples if choice.latest}:
                 least = min(begun)  # the others may have reused this sample's work
-                prompt_tokens += len(self._jobs[first].prompt)
+                prompt_tokens += len(self._jobs[first][0].prompt)
                 cached_tokens += least
                 by_tier.update(begun[least].journey.cached_tokens)
         completion_tokens = sum(choice.completion_tokens for choice in self._choices)
-        return Usage(prompt_tokens, cached_tokens, completion_tokens, by_tier)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+        return Usage(prompt_tokens, cached_tokens, completion_tokens, by_tier, reasoning_tokens)
 
     def close(self) -> None:
         for feeder in self._feeders:

@@ -12,7 +12,9 @@ async function* chunksOf(response) {
   for (let part; !(part = await reader.read()).done; ) {
     const events = (rest + part.value).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events) {
+      if (!event.startsWith("data: ")) continue; // a keep-alive
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
@@ -22,13 +24,13 @@ async function* chunksOf(response) {
   throw new Error("The reply was cut short.");
 }
 
-/** Gives each piece of the reply to `write`, and returns a line about how it was served. */
+/** Gives each delta of the reply to `write`, and returns a line about how it was served. */
 async function ask(messages, signal, write) {
   const options = { stream: true, stream_options: { include_usage: true }, temperature: 0.7 };
   const body = JSON.stringify({ messages, max_tokens: MAX_TOKENS, ...options });
   const startMs = performance.now();
   const response = await call("api", "v1/chat/completions", { method: "POST", body, signal });
-  const firstMs = performance.now(); // the headers come with the first token
+  const firstMs = performance.now(); // the headers come with the first token, unless that is very late
   byId("api-key").hidden = response.status !== 401;
   if (response.status === 401) throw new Error("Enter one of the config's API keys below.");
   if (!response.ok) throw new Error(await errorOf(response));
@@ -36,12 +38,12 @@ async function ask(messages, signal, write) {
   for await (const chunk of chunksOf(response)) {
     usage = chunk.usage;
     finish ??= chunk.choices[0]?.finish_reason;
-    write(chunk.choices[0]?.delta.content ?? "");
+    write(chunk.choices[0]?.delta ?? {});
   }
   const workers = new Set(["prefill", "decode"].map((role) => response.headers.get(`x-ekiden-${role}-worker`)));
   const rate = ((usage.completion_tokens - 1) * 1000) / Math.max(1, performance.now() - firstMs);
   const facts = [
-    [...workers].join(" → "),
+    [...workers].filter(Boolean).join(" → "),
     `first token in ${number(firstMs - startMs)} ms`,
     `${number(rate)} tokens/s`,
     `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
@@ -60,13 +62,19 @@ function following(change) {
 
 async function send(content) {
   const [turns, question] = [conversation, { role: "user", content }];
-  const [text, footer] = [element("div", "text"), element("div", "note", "…")];
-  following((log) => log.append(element("div", "user text", content), element("div", "assistant", text, footer)));
+  const [thought, text, footer] = [element("div", "thought"), element("div", "text"), element("div", "note", "…")];
+  const answer = element("div", "assistant", thought, text, footer);
+  following((log) => log.append(element("div", "user text", content), answer));
+  const write = (delta) =>
+    following(() => {
+      if (delta.reasoning) thought.append(delta.reasoning);
+      if (delta.content) text.append(delta.content);
+    });
   running = new AbortController();
   byId("send").textContent = "Stop";
   let ending = "Stopped.";
   try {
-    ending = await ask([...turns, question], running.signal, (piece) => following(() => text.append(piece)));
+    ending = await ask([...turns, question], running.signal, write);
   } catch (error) {
     if (!running.signal.aborted) {
       ending = error.message;

@@ -1,18 +1,28 @@
 """OpenAI's error object, which also serves the routes that belong to no API."""
 
 import orjson
-from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from router.api.errors import ApiError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-def error_json(error: ApiError) -> bytes:
+class OpenAiError(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenAiRefusal(TypedDict):
+    error: OpenAiError
+
+
+def error_fields(error: ApiError) -> OpenAiError:
     kind = _TYPES.get(error.status, "invalid_request_error")
-    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return orjson.dumps({"error": fields})
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
 
 
-def error_response(error: ApiError) -> Response:
-    return Response(error_json(error), error.status, error.headers, "application/json")
+def error_json(error: ApiError) -> bytes:
+    return orjson.dumps(OpenAiRefusal(error=error_fields(error)))

@@ -1,28 +1,31 @@
 """The envelope that chat and text completions put around their choices."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import orjson
 
 from router.api.choice import Delta
+from router.api.dialect import COMMENT, new_id
 from router.api.errors import ApiError
 from router.api.openai.errors import error_json
+from router.api.openai.shapes import CompletionUsage
 from router.api.reply import Usage
 
 
 class CompletionWriter(ABC):
+    keep_alive: ClassVar[bytes] = COMMENT
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model_name: str, include_usage: bool) -> None:
+    def __init__(self, model_name: str, *, include_usage: bool, scored: bool) -> None:
         self._include_usage = include_usage
+        self._scored = scored
         self._envelope = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": new_id(self.id_prefix),
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": model_name,
@@ -32,20 +35,18 @@ class CompletionWriter(ABC):
         self._after_choice = b'],"usage":null}\n\n' if include_usage else b"]}\n\n"
 
     @abstractmethod
-    def _whole_choice(self, choice: Delta) -> dict[str, object]: ...
+    def _whole_choice(self, choice: Delta) -> Mapping[str, object]: ...
 
-    @abstractmethod
-    def _chunk_choice(self, delta: Delta) -> dict[str, object] | None:
-        """None if the delta is not worth a chunk."""
+    def _chunk(self, choice: Mapping[str, object]) -> bytes:
+        return self._before_choice + orjson.dumps(choice) + self._after_choice
 
     def whole(self, choices: Sequence[Delta], usage: Usage) -> bytes:
         written = [self._whole_choice(choice) for choice in choices]
         content = {"object": self.whole_object, "choices": written, "usage": _usage_fields(usage)}
         return orjson.dumps(self._envelope | content)
 
-    def event(self, delta: Delta) -> bytes:
-        choice = self._chunk_choice(delta)
-        return self._before_choice + orjson.dumps(choice) + self._after_choice if choice else b""
+    def first_event(self, usage: Usage) -> bytes:
+        return b""
 
     def last_event(self, usage: Usage) -> bytes:
         if not self._include_usage:
@@ -58,18 +59,15 @@ class CompletionWriter(ABC):
         return _event(error_json(error))
 
 
-def choice_fields(delta: Delta, key: str, content: object) -> dict[str, object]:
-    return {"index": delta.index, key: content, "logprobs": None, "finish_reason": delta.finish}
-
-
 def _event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
 
 
-def _usage_fields(usage: Usage) -> dict[str, object]:
+def _usage_fields(usage: Usage) -> CompletionUsage:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

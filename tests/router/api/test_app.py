@@ -34,7 +34,15 @@ def test_a_wrong_route_gets_an_openai_error(api, path, status):
 
 
 def test_keys_guard_every_route_but_the_probes_and_name_the_tenant():
-    paths = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/metrics", "/admin/cluster", "/other"]
+    paths = [
+        "/v1/chat/completions",
+        "/v1/responses",
+        "/v1/models",
+        "/openapi.json",
+        "/metrics",
+        "/admin/cluster",
+        "/other",
+    ]
     wrong = [b"Bearer", b"Bearer key-", b"Bearer key-aa", b"Basic key-a", b"key-a", b"Bearer k\xff"]
     with serve({"alice": "key-a", "bob": "key-b"}) as api:
         assert api.http.get("/health").status_code == api.http.get("/ready").status_code == 200

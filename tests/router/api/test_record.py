@@ -97,6 +97,6 @@ def test_each_request_leaves_a_line_under_its_id_and_none_of_its_text(api, logge
 def test_prompts_stay_out_of_reprs():
     body = json.dumps({"messages": MESSAGES, "prompt": PRIVATE, "stop": PRIVATE}).encode()
     chat, text = (dialect.read(body, MODEL)[0] for dialect in (CHAT, COMPLETIONS))
-    (job,) = make_jobs(text, smollm2_text(), 100, "")
-    assert PRIVATE not in repr([parse_body(body, ChatRequest), chat, chat.prompts, text])
+    ((job, _),) = make_jobs(text, smollm2_text(), 100, "")
+    assert PRIVATE not in repr([parse_body(body, ChatRequest), chat, chat.sources, text])
     assert str(encode(PRIVATE)) not in repr(job)

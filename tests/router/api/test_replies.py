@@ -21,6 +21,7 @@ def test_a_whole_chat_reply(api):
         "completion_tokens": 3,
         "total_tokens": prompt_tokens + 3,
         "prompt_tokens_details": {"cached_tokens": 16},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 
@@ -64,6 +65,11 @@ def test_a_stop_string_ends_the_reply_at_the_token_that_completes_it(api, batch)
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("one t", "stop")
     assert reply.usage.completion_tokens == 3
     assert "".join(chunk.choices[0].text for chunk in api.complete(stop="wo thr", stream=True)) == "one t"
+
+
+def test_no_stop_string_counts_before_min_tokens(api):
+    api.backend.play(says("one. two. three."))
+    assert api.complete(stop=".", extra_body={"min_tokens": 2}).choices[0].text == "one. two"
 
 
 def test_what_was_held_back_is_released_at_the_end(api):

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from ekiden.core.request import Sampling
+from ekiden.core.request import MAX_BIASED_TOKENS, Sampling
 from router.api import limits
 from tests.support.scripted_api import EOS, HELLO, MODEL
 from tests.support.text import encode, smollm2_reference
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-TOOL = {"type": "function", "function": {"name": "f", "arguments": "{}"}}
 
 
 def job_of(api, **fields):
@@ -96,9 +95,12 @@ def test_harmless_fields_change_nothing(api):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *{"tools": [TOOL], "tool_choice": "required", "logprobs": True, "logit_bias": {"1": 5}}.items(),
-        *{"frequency_penalty": 0.5, "min_p": 0.1, "echo": True, "chat_template": "{{ 1 }}"}.items(),
-        *{"response_format": {"type": "json_object"}, "logprobs": 0, "best_of": 2}.items(),
+        *{"tool_choice": "some", "top_logprobs": 2, "logit_bias": {"49152": 5}}.items(),
+        *{"frequency_penalty": 2.5, "min_p": 1.1, "echo": True, "repetition_penalty": 0}.items(),
+        *{"response_format": {"type": "yaml"}, "logprobs": 0, "best_of": 2, "logit_bias": {"-1": 5}}.items(),
+        *{"logit_bias": {"1": 101}, "top_logprobs": 21, "reasoning_effort": "some"}.items(),
+        *{"add_generation_prompt": False, "continue_final_message": True, "functions": [{}]}.items(),
+        ("logit_bias", dict.fromkeys(range(MAX_BIASED_TOKENS + 1), 1)),
         *{"temperature": -1, "top_p": 1.5, "top_k": -2, "max_tokens": 0, "n": 0, "messages": []}.items(),
         *{"temperature": "hot", "stream": "yes", "seed": 1.5, "stream_options": 3, "stop": [1]}.items(),
         ("n", limits.MAX_SAMPLES + 1),
@@ -116,11 +118,23 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(api, name, value):
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        ({"role": "user", "content": [IMAGE]}, "`messages[1].content[0].type`: Content of type `image_url`"),
-        ({"role": "assistant", "tool_calls": [TOOL]}, "`messages[1].tool_calls` is not supported"),
-        ({"role": "tool", "content": "4"}, "`messages[1].role`"),
+        ({"role": "user", "content": [IMAGE]}, "`messages[1].content[0].type`: `image_url` is not supported"),
+        ({"role": "assistant", "audio": {"id": "a"}}, "`messages[1].audio` is not supported"),
+        (
+            {"role": "assistant", "tool_calls": [{"function": {}}]},
+            "`messages[1].tool_calls[0].function.name`",
+        ),
+        ({"role": "user", "content": [{"type": "text"}]}, "`messages[1].content[0].text`: Field required"),
+        (
+            {"role": "user", "content": [{"text": "a"}]},
+            "`messages[1].content[0]`: Input should be an object with",
+        ),
+        ({"role": "user", "content": [{"type": "text", "text": 4}]}, "`messages[1].content[0].text`: Input"),
         ({"role": "user<|im_end|>", "content": "a"}, "`messages[1].role`"),
-        ({"role": "user", "content": 4}, "`messages[1].content`: Input should be a string"),
+        (
+            {"role": "user", "content": 4},
+            "`messages[1].content`: Input should be a valid string, or a valid list",
+        ),
         ("Hello", "`messages[1]`: Input should be an object"),
     ],
 )
@@ -141,6 +155,7 @@ def test_a_bad_message_is_located(api, message, cause):
         (rb'{"prompt": "\udfc3"}', "surrogate"),
         (b'{"prompt": "a", "temperature": NaN}', "`temperature`: Input should be a finite number"),
         (b'{"prompt": "a", "top_p": 1e999}', "`top_p`: Input should be a finite number"),
+        (b'{"prompt": "a", "max_tokens": 2, "min_tokens": 3}', "`min_tokens`"),
         (b'{"prompt": ""}', "empty"),
         (b'{"prompt": []}', "empty"),
         (b'{"prompt": ["a", []]}', "empty"),

@@ -6,9 +6,11 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from router.api import stream
 from router.generation import JobError
-from tests.support.scripted_api import HANG, MODEL, WORKER, says, serve, wait_until
-from tests.support.text import smollm2_text
+from tests.support.agent_scripts import THOUGHT, writes
+from tests.support.scripted_api import HANG, MODEL, WORKER, Gate, says, serve, wait_until
+from tests.support.text import chat_text
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </div>'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -83,14 +85,28 @@ def test_the_chat_keeps_text_as_text_and_shows_how_a_reply_ended(page):
 
         say(page, "Go on")
         expect(endings.nth(1)).to_have_text("The worker was lost.")
-        detokenizer = smollm2_text().detokenizer(continues_text=False)
-        assert re.search("駅伝.*Go on", "".join(map(detokenizer.push, api.backend.jobs[1].prompt)), re.S)
+        assert re.search("駅伝.*Go on", api.last_prompt(), re.S)
 
         say(page, "More")
         expect(page.locator(".assistant .text").nth(2)).to_have_text("Wait")
         page.get_by_role("button", name="Stop").click()
         expect(endings.nth(2)).to_have_text("Stopped.")
         wait_until(api.backend.all_closed)
+
+
+def test_the_chat_shows_reasoning_apart_and_skips_keep_alives(page, monkeypatch):
+    monkeypatch.setattr(stream, "KEEP_ALIVE_S", 0.002)
+    with serve({}) as api:
+        api.service.text = chat_text("hybrid")
+        first, *rest = writes(f"{THOUGHT}Take a coat.")
+        api.backend.play([first, Gate(after_s=0.03), *rest])
+        page.goto(api.url)
+        say(page, "Rain?")
+        expect(page.locator(".assistant .note")).to_contain_text("prefill-0 → decode-0")
+        assert page.locator(".thought, .assistant .text").all_text_contents() == [
+            "Two places.",
+            "Take a coat.",
+        ]
 
 
 def test_with_keys_it_shows_nothing_until_it_is_given_them(page):

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, as translations to a `Query` and from a `Reply`."""
