@@ -1,10 +1,17 @@
 """What a router and a worker must agree on, so that a grammar which passes the one runs on the other."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+T = TypeVar("T")
+
+_STACK_BYTES = 256 << 20  # only the pages that are touched cost memory
+_STACK_LOCK = threading.Lock()  # the size of new threads' stacks is one setting for the process
 _LIMITS = LLParserLimits(verbose_errors=False)  # or messages would repeat the whole grammar and the reply
 # Between two JSON tokens: a space, or a new line and its indentation. A model cannot loop on that.
 _WHITESPACE = r"[ \t]|\n[ \t]{0,40}"
@@ -21,7 +28,7 @@ def with_json_options(schema: Mapping[str, object]) -> dict[str, object]:
 
 def check_grammar(grammar: str) -> None:
     """Needs no vocabulary, so it cannot tell whether the tokens that a grammar names exist."""
-    if problem := LLMatcher.validate_grammar(grammar, limits=_LIMITS):
+    if problem := _on_deep_stack(lambda: LLMatcher.validate_grammar(grammar, limits=_LIMITS)):
         raise GrammarError(problem)
 
 
@@ -33,7 +40,19 @@ def load_vocabulary(folder: Path, vocab_size: int) -> LLTokenizer:
 
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    matcher = _on_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS))
     if matcher.is_error():
         raise GrammarError(matcher.get_error())
     return matcher
+
+
+def _on_deep_stack(call: Callable[[], T]) -> T:
+    """llguidance recurses along references and over an object's keys. An overflow would end the process."""
+    with ThreadPoolExecutor(1, "llguidance") as thread:
+        with _STACK_LOCK:
+            usual_bytes = threading.stack_size(_STACK_BYTES)
+            try:
+                outcome = thread.submit(call)
+            finally:
+                threading.stack_size(usual_bytes)
+        return outcome.result()

@@ -126,13 +126,13 @@ class LocalCluster:
 
 
 @asynccontextmanager
-async def local_cluster(runners, transports=None, timeout_s=30):
+async def local_cluster(runners, transports=None, timeout_s=30, tokenizer=""):
     """`runners` and `transports` are by worker name. On leaving, no page or lease may be left."""
     vocab_size = next((runner.info.identity.vocab_size for runner in runners.values()), VOCAB_SIZE)
     cluster = LocalCluster(vocab_size, timeout_s)
     try:
         for name, runner in runners.items():
-            await cluster.add(name, runner, (transports or {}).get(name))
+            await cluster.add(name, runner, (transports or {}).get(name), tokenizer=tokenizer)
         await cluster.connected()
         yield cluster
         await cluster.idle()

@@ -1,0 +1,220 @@
+"""Sampling options and grammars through real workers, wherever a stream runs."""
+
+import asyncio
+import json
+import threading
+from dataclasses import replace
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+from tokenizers import Tokenizer
+
+from ekiden.core.request import Sampling, token_array
+from ekiden.core.step import StepShape
+from ekiden.scheduler.roster import Roster
+from ekiden.timed.runner import TimedRunner
+from router.generation import Job, JobError
+from tests.support.checkpoints import STOP_TOKENS, VOCAB_SIZE, write_checkpoint
+from tests.support.checksum_runner import COSTS
+from tests.support.local_cluster import eventually, local_cluster
+from tests.support.runners import small_runner
+
+PROMPT = token_array(range(60, 100))
+SCHEMA = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{6}$"}, "minItems": 9, "maxItems": 9}
+GRAMMAR = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+# Hot, and leaning to a few tokens of the prompt and a few others, so that every penalty has work to do.
+BASE = Sampling(temperature=1.5, seed=2**63 + 5, logit_bias=tuple((token, 9.0) for token in range(80, 90)))
+OPTIONS = {
+    "min_p": 0.2,
+    "presence_penalty": 2,
+    "frequency_penalty": 1,
+    "repetition_penalty": 1.3,
+    "logit_bias": tuple((token, 9.0) for token in range(68, 88)),
+}
+PLAIN = Job(PROMPT, 40, BASE, frozenset())
+EACH = [replace(PLAIN, sampling=replace(BASE, **{name: value})) for name, value in OPTIONS.items()]
+EVERYTHING = Job(PROMPT, 88, replace(BASE, **OPTIONS, top_logprobs=3), STOP_TOKENS, grammar=GRAMMAR)
+JOBS = [PLAIN, *EACH, EVERYTHING]
+
+
+class Gated:
+    """A runner whose steps do not end, from some way into a reply, until `gate` is set."""
+
+    def __init__(self, runner):
+        self._runner, self.gate, self.plans_at_gate = runner, threading.Event(), 0
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def submit(self, plan):
+        result = self._runner.submit(plan)
+        if plan.spans[0].start < len(PROMPT) + 12:
+            return result
+        self.plans_at_gate += 1
+        self.slot = plan.spans[0].slot
+        return lambda: self.gate.wait() and result()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint("qwen2", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def runners(folder):
+    """The second has room for ten pages."""
+    sizes = {"shapes": [(32, 2)], "max_sequences": 2, "max_step_tokens": 32, "max_context": 128}
+    roomy = small_runner(folder, **sizes)
+    small = small_runner(folder, kv_cache_gib=10.5 * roomy.info.identity.layout.page_bytes / 2**30, **sizes)
+    compilations = roomy.compilations
+    yield roomy, small
+    assert roomy.compilations == compilations
+
+
+@pytest.fixture(scope="module")
+def alone(folder, runners):
+    """Each job's reply from one worker."""
+
+    async def run():
+        async with workers(folder, {"decode-0": runners[0]}) as cluster:
+            return [await reply(cluster, job) for job in JOBS]
+
+    return asyncio.run(run())
+
+
+def workers(folder, runners):
+    return local_cluster(runners, tokenizer=str(folder))
+
+
+async def reply(cluster, job):
+    """The tokens, their log-probabilities, and the last progress."""
+    generation, tokens, logprobs = cluster.router.generate(job), [], []
+    try:
+        while True:
+            progress = await asyncio.wait_for(generation.next(), 60)
+            tokens += progress.tokens
+            logprobs += [[one.chosen, *one.top] for one in progress.logprobs]
+            if progress.finish:
+                return tokens, logprobs, progress
+    finally:
+        generation.close()
+
+
+def assert_same(one, other):
+    assert one[0] == other[0]
+    np.testing.assert_allclose(one[1], other[1], atol=2e-3)
+
+
+def assert_valid(folder, outcome):
+    tokens, _, last = outcome
+    assert last.finish == "stop"
+    assert tokens[-1] in STOP_TOKENS
+    text = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(tokens[:-1])
+    jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_each_option_has_an_effect(folder, alone):
+    assert len({tuple(tokens) for tokens, _, _ in alone}) == len(alone)
+    assert_valid(folder, alone[-1])
+    assert np.shape(alone[-1][1]) == (len(alone[-1][0]), 4)
+
+
+def test_a_hand_off_changes_nothing(folder, runners, alone):
+    async def run():
+        async with workers(folder, {"prefill-0": runners[1], "decode-0": runners[0]}) as cluster:
+            for job, expected in zip(JOBS, alone, strict=True):
+                outcome = await reply(cluster, replace(job, tenant=str(job.sampling)))
+                assert (outcome[2].prefill_worker, outcome[2].decode_worker) == ("prefill-0", "decode-0")
+                assert_same(outcome, expected)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("event", ["drain", "loss"])
+def test_a_move_changes_nothing(folder, runners, alone, event):
+    gated = Gated(runners[0])
+
+    async def run():
+        async with workers(folder, {"decode-0": gated}) as cluster:
+            outcome = asyncio.create_task(reply(cluster, EVERYTHING))
+            try:
+                await eventually(lambda: gated.plans_at_gate == 2)  # the second waits for its mask
+                await cluster.add("decode-1", runners[1], tokenizer=str(folder))
+                await cluster.connected()
+                if event == "drain":
+                    cluster.router.drain("decode-0")
+                    await eventually(lambda: not cluster.schedulers["decode-0"].runnable())
+                else:
+                    await cluster.stop("decode-0")
+                    runners[0].constrain({gated.slot: bytes(VOCAB_SIZE // 8)})  # for the tests that follow
+            finally:
+                gated.gate.set()
+            return await outcome
+
+    outcome = asyncio.run(run())
+    assert outcome[2].decode_worker == "decode-1"
+    assert_same(outcome, alone[-1])
+
+
+def test_preemption_changes_nothing(folder, runners, alone, monkeypatch):
+    preempted, requeue = [], Roster.requeue
+    monkeypatch.setattr(Roster, "requeue", lambda *arguments: preempted.append(requeue(*arguments)))
+    gated = Gated(runners[1])
+
+    async def run():
+        async with workers(folder, {"decode-0": gated}) as cluster:
+            outcomes = asyncio.gather(*(reply(cluster, replace(EVERYTHING, tenant=name)) for name in "ab"))
+            try:
+                await eventually(lambda: len(cluster.schedulers["decode-0"].runnable()) == 2)
+            finally:
+                gated.gate.set()
+            return await outcomes
+
+    for outcome in asyncio.run(run()):
+        assert_same(outcome, alone[-1])
+    assert preempted
+
+
+def test_a_finished_grammar_stops_despite_min_tokens_and_bias(folder, runners):
+    sampling = Sampling(logit_bias=tuple((token, -100.0) for token in STOP_TOKENS))
+
+    async def run():
+        async with workers(folder, {"decode-0": runners[0]}) as cluster:
+            return await reply(
+                cluster, replace(EVERYTHING, sampling=sampling, min_tokens=88, grammar='start: "hi"')
+            )
+
+    tokens, _, last = asyncio.run(run())
+    assert (len(tokens), last.finish) == (2, "stop")
+
+
+def test_a_bad_grammar_or_a_failed_matcher_ends_that_request_alone(folder, runners, alone):
+    # The only token that this grammar allows is a stop token, which it does not allow there.
+    bad = [replace(EVERYTHING, grammar=grammar) for grammar in ("start: nothing", 'start: "hi" <[2]> "ho"')]
+
+    async def run():
+        async with workers(folder, {"decode-0": runners[0]}) as cluster:
+            return await asyncio.gather(
+                *(reply(cluster, job) for job in [EVERYTHING, *bad]), return_exceptions=True
+            )
+
+    good, invalid, failed = asyncio.run(run())
+    assert_same(good, alone[-1])
+    assert isinstance(invalid, JobError)
+    assert (invalid.kind, failed.kind) == ("invalid", "failed")
+    assert "nothing" in str(invalid)
+    assert "grammar" in str(failed)
+
+
+def test_a_timed_worker_follows_grammars_and_gives_logprobs(folder, runners):
+    timed = TimedRunner(runners[0].info, COSTS.scaled(0.01).step, [StepShape(32, 2)])
+
+    async def run():
+        async with workers(folder, {"decode-0": timed}) as cluster:
+            return await reply(cluster, EVERYTHING)
+
+    outcome = asyncio.run(run())
+    assert_valid(folder, outcome)
+    assert np.shape(outcome[1]) == (len(outcome[0]), 4)
