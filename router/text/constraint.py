@@ -10,13 +10,12 @@ from typing import NamedTuple
 from ekiden.grammar.compile import GrammarError, check_grammar
 from router.text.conversation import Conversation, Schema, Tool
 from router.text.errors import PromptError
-from router.text.lark import Lark
+from router.text.lark import Lark, OtherReply
 from router.text.markup import Markup, Thinking
-from router.text.schemas import nested, references
+from router.text.schema_limits import check_limits
 
 MAX_TOOLS = 1024
 MAX_SCHEMA_CHARS = 2**19  # all the enforced schemas of a request together, as JSON
-MAX_SCHEMA_DEPTH = 64
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -102,11 +101,11 @@ def _build(wish: _Wish) -> Constraint:
     tools = {name: _enforceable(wish.markup, name, schema, strict) for name, schema, strict in wish.tools}
     lark = Lark(wish.markup)
     replies = []
+    other_reply: OtherReply = "none" if wish.must_call else "json" if wish.reply_schema else "text"
     if tools:
-        after_text = not (wish.must_call or wish.reply_schema)
-        replies.append(lark.calls(tools, wish.parallel, after_text=after_text))
-    if not wish.must_call:
-        replies.append(lark.json(_reply_schema(wish)) if wish.reply_schema else lark.free_text())
+        replies.append(lark.calls(tools, wish.parallel, other_reply))
+    if other_reply != "none":
+        replies.append(lark.json(_reply_schema(wish)) if other_reply == "json" else lark.free_text())
     grammar = lark.grammar(f"{lark.reasoning(wish.thinking)} ({' | '.join(replies)})")
     try:
         check_grammar(grammar)
@@ -141,10 +140,7 @@ def _enforceable(markup: Markup, name: str, text: str, strict: bool) -> Schema |
 
 def _checked(markup: Markup, text: str) -> Schema:
     schema: Schema = json.loads(text)
-    if sum(1 for _ in nested(schema)) > MAX_SCHEMA_DEPTH:
-        raise GrammarError(f"it nests more than {MAX_SCHEMA_DEPTH} levels")
-    if outside := [pointer for pointer in references(schema) if not pointer.startswith("#")]:
-        raise GrammarError(f"the `$ref` {outside[0][:100]!r} points outside it")
+    check_limits(schema)
     lark = Lark(markup)
     check_grammar(lark.grammar(lark.json(schema)))
     return schema

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ekiden.grammar.compile import GrammarError, with_json_options
 from router.text.conversation import Schema
@@ -20,7 +20,11 @@ from router.text.schemas import (
 )
 from router.text.xml_calls import FUNCTION_OPEN, NAME, VALUE_CLOSE
 
+OtherReply: TypeAlias = Literal["text", "json", "none"]
+"""What the model may write in place of a call."""
+
 _MAX_COPIED_CHARS = 2**21
+_ANY_OBJECT: Schema = {"type": "object"}
 _ANY_PARAMETERS = "(ANY_PARAMETER ANY_VALUE)*"
 _XML_KEYWORDS = ANNOTATIONS | {*DEFINITIONS, "type", "properties", "required", "additionalProperties"}
 # Text that needs no closer look is one regular expression, for which llguidance has its masks ready.
@@ -63,26 +67,34 @@ class Lark:
             terminal += f" & ~(TEXT {_tag(markup.call_open)} TEXT)"
         return self._terminal(terminal)
 
-    def calls(self, tools: Mapping[str, Schema | None], parallel: bool, *, after_text: bool) -> str:
+    def calls(self, tools: Mapping[str, Schema | None], parallel: bool, other_reply: OtherReply) -> str:
         """One call or more. A tool with no schema takes any arguments."""
         markup = self._markup
-        call = self._rule(" | ".join(self.call(name, schema) for name, schema in tools.items()))
+        write = self._call_as_json if markup.calls == "bare" and other_reply == "json" else self.call
+        call = self._rule(" | ".join(write(name, schema) for name, schema in tools.items()))
         tag = _tag(markup.call_open)
         if markup.calls == "bare":
             return f'{tag}? {call} ("; " {call})*' if parallel else f"{tag}? {call}"
         rest = f'"\\n" {call} "\\n" {_tag(markup.call_close)}'
-        first = f"{self._text_then(markup.call_open) if after_text else tag} {rest}"
+        first = f"{self._text_then(markup.call_open) if other_reply == 'text' else tag} {rest}"
         return f'{first} ("\\n" {tag} {rest})*' if parallel else first
 
     def call(self, name: str, schema: Schema | None) -> str:
         """Raises `GrammarError`."""
         if self._markup.calls == "xml":
-            parameters = _ANY_PARAMETERS if schema is None else self._parameters(schema)
-            return f'{_literal(f"{FUNCTION_OPEN}{name}>{chr(10)}")} {parameters} "</function>"'
+            header = _literal(f"{FUNCTION_OPEN}{name}>\n")
+            return f'{header} {_ANY_PARAMETERS if schema is None else self._parameters(schema)} "</function>"'
         key = "parameters" if self._markup.calls == "bare" else "arguments"
-        # In JSON's own lexemes. The lexer never goes back, and a reply in JSON may begin the same way.
-        header = ["{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{key}"', ":", " "]
-        return f'{" ".join(map(_literal, header))} {self.json(schema or {"type": "object"})} "}}"'
+        header = _literal(f'{{"name": "{name}", "{key}": ')
+        return f'{header} {self.json(schema or _ANY_OBJECT)} "}}"'
+
+    def _call_as_json(self, name: str, schema: Schema | None) -> str:
+        """The lexer never goes back, so a call must be cut into the same lexemes as a reply in JSON."""
+        arguments = (schema or _ANY_OBJECT) | {"$id": "urn:ekiden:arguments"}  # the root of its references
+        keys = {"name": {"const": name}, "parameters": arguments}
+        return self.json(
+            _ANY_OBJECT | {"properties": keys, "required": [*keys], "additionalProperties": False}
+        )
 
     def _parameters(self, root: Schema) -> str:
         match schema := resolved(root, root):

@@ -2,8 +2,7 @@
 
 _LAST_QUERY = """
 {%- set query = namespace(at=0) %}
-{%- for message in messages if message.role == 'user' %}{% set query.message = message %}{% endfor %}
-{%- for message in messages %}{% if message is sameas query.message %}{% set query.at = loop.index0 %}{% endif %}
+{%- for message in messages %}{% if message.role == 'user' %}{% set query.at = loop.index0 %}{% endif %}
 {%- endfor %}"""
 
 _JSON_CALL = """'<tool_call>\\n{"name": "' ~ call.name ~ '", "arguments": ' ~ call.arguments | tojson ~ '}\\n</tool_call>' }}"""  # noqa: E501
@@ -46,7 +45,8 @@ def _chatml(call, *, reasons=False, opening="''", strict=False):
 {{%- endif %}}"""
 
 
-_BARE = """{%- if tools %}{{ '<|im_start|>system\\nAnswer in JSON to call: ' ~ tools | tojson(indent=2) ~ '<|im_end|>' }}
+_BARE = """{%- if tools %}
+  {{- '<|im_start|>system\\nAnswer in JSON to call: ' ~ tools | tojson(indent=2) ~ '<|im_end|>' }}
 {%- endif %}
 {%- for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\\n\\n' }}
   {%- if 'tool_calls' in message %}

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, TokenizersBackend
 
 from ekiden.models.source import fetch
+from router.text.conversation import Conversation, Message
 from router.text.model_text import ModelText
 from tests.support.templates import TEMPLATES
 
@@ -72,5 +73,43 @@ def chat_text(style):
     return model_text(tokenizer)
 
 
+@cache
+def byte_reference(*, tags=True):
+    """A token for each byte and a few for markup, which loads in no time. With no `tags`, those are text."""
+    merges = [("<", "/"), (">", "Ċ"), ("Ċ", "Ċ"), ("}", "}"), ('"', "}"), ("{", '"'), ('"', ":"), ("Ċ", "</")]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_end|>", "<|im_start|>", *["<|python_tag|>"] * tags])
+    tokenizer.add_tokens(TAGS * tags)
+    return TokenizersBackend(tokenizer_object=tokenizer, eos_token="<|im_end|>")
+
+
+@cache
+def byte_text(style, *, tags=True):
+    tokenizer = copy.copy(byte_reference(tags=tags))
+    tokenizer.chat_template = TEMPLATES[style]
+    return model_text(tokenizer)
+
+
 def chat_encode(text):
     return chat_reference().encode(text, add_special_tokens=False)
+
+
+def ask(question="Hi", **fields):
+    return Conversation([Message("user", question)], **fields)
+
+
+def read_reply(parser, tokens):
+    """The reasoning, the content, and each call's name and arguments."""
+    texts, calls = {"reasoning": "", "content": ""}, []
+    for kind, text in [piece for token in tokens for piece in parser.push(token)] + parser.finish():
+        assert text.encode()
+        if kind == "call":
+            calls.append((text, ""))
+        elif kind == "arguments":
+            calls[-1] = (calls[-1][0], calls[-1][1] + text)
+        else:
+            texts[kind] += text
+    return texts["reasoning"], texts["content"], calls

@@ -19,6 +19,8 @@ def scan(pieces, stops):
     for piece in pieces:
         shown += scanner.push(piece)
         if scanner.stopped:
+            assert scanner.stopped in stops and scanner.cut.startswith(scanner.stopped)
+            assert "".join(pieces).startswith(shown + scanner.cut)
             return shown, True
         assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)
     return shown + scanner.held, False

@@ -1,0 +1,202 @@
+"""What a follow-up turn of a 100k-token conversation costs the router. About half a minute.
+
+    python -m benchmarks.long_conversation
+
+An agent with 20 tools reads Python's own source files, some 700 tokens a turn. A real router serves it over
+HTTP from a timed worker whose steps take no time. `router CPU` is all that the router's process spends on
+a turn, from the socket to the reply's end. `reply` is the client's wait, with the worker's own work in it.
+The yardstick is the tokenizer's quickest call on the prompt's text, with no template and no JSON.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+from transformers import AutoTokenizer
+
+from benchmarks.harness import HOST, Server, describe_machine, free_port, running
+from ekiden.models.source import fetch
+from tests.support.templates import TEMPLATES
+
+EKIDEN = str(Path(sys.executable).with_name("ekiden"))
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS = 100_000
+FOLLOW_UPS = 40
+RESULT_CHARS = 1900
+Json = dict[str, Any]
+
+
+class Agent:
+    """Its conversation, in the terms of each API."""
+
+    def __init__(self) -> None:
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:40]
+        self._source = "".join(path.read_text(encoding="utf-8") for path in files)
+        keys = {f"key{at}": {"type": "string", "description": self._text(at, 100)} for at in range(5)}
+        schema = {"type": "object", "properties": keys, "required": ["key0"]}
+        self.tools = [
+            {"name": f"tool{at}", "description": self._text(at, 600), "parameters": schema}
+            for at in range(20)
+        ]
+
+    def _text(self, place: int, chars: int) -> str:
+        return self._source[place * RESULT_CHARS :][:chars]
+
+    def _steps(self, turns: int) -> Iterator[tuple[str, str, Json, str]]:
+        """A call's id, the reasoning before it, its arguments and its result."""
+        for at in range(turns):
+            arguments = {"key0": f"src/module{at}.py", "key1": self._text(at + 1, 80)}
+            yield f"call_{at}", self._text(at + 2, 200), arguments, self._text(at, RESULT_CHARS)
+
+    def chat(self, task: str, turns: int, *, encode: Any = json.dumps) -> Json:
+        messages: list[Json] = [{"role": "user", "content": task}]
+        for id_, thought, arguments, result in self._steps(turns):
+            call = {
+                "id": id_,
+                "type": "function",
+                "function": {"name": "tool0", "arguments": encode(arguments)},
+            }
+            messages.append({"role": "assistant", "content": "", "reasoning": thought, "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": id_, "content": result})
+        tools = [{"type": "function", "function": tool} for tool in self.tools]
+        return {"messages": messages, "tools": tools, "max_tokens": 1}
+
+    def messages(self, task: str, turns: int) -> Json:
+        messages: list[Json] = [{"role": "user", "content": task}]
+        for id_, thought, arguments, result in self._steps(turns):
+            call = {"type": "tool_use", "id": id_, "name": "tool0", "input": arguments}
+            answer = {"type": "tool_result", "tool_use_id": id_, "content": result}
+            messages.append(
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": thought}, call]}
+            )
+            messages.append({"role": "user", "content": [answer]})
+        tools = [
+            {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+            for tool in self.tools
+        ]
+        return {"messages": messages, "tools": tools, "max_tokens": 1}
+
+    def responses(self, task: str, turns: int) -> Json:
+        items: list[Json] = [{"role": "user", "content": task}]
+        for id_, thought, arguments, result in self._steps(turns):
+            items += [
+                {
+                    "type": "reasoning",
+                    "summary": [],
+                    "content": [{"type": "reasoning_text", "text": thought}],
+                },
+                {
+                    "type": "function_call",
+                    "call_id": id_,
+                    "name": "tool0",
+                    "arguments": json.dumps(arguments),
+                },
+                {"type": "function_call_output", "call_id": id_, "output": result},
+            ]
+        tools = [{"type": "function", **tool} for tool in self.tools]
+        return {"input": items, "tools": tools, "max_output_tokens": 1}
+
+
+def write_model(folder: Path, template: str) -> Any:
+    """SmolLM2 with a long context, and a template that shows tools. Gives its tokenizer."""
+    source = fetch(SMOLLM2, weights=False)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tags = ("think", "tool_call", "tool_response")
+    tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    changes = {"max_position_embeddings": 2**18, "vocab_size": len(tokenizer)}
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((source / "config.json").read_text()) | changes)
+    )
+    return tokenizer
+
+
+@contextmanager
+def router_and_worker(folder: Path) -> Iterator[Server]:
+    port, worker_port, path = free_port(), free_port(), folder / "ekiden.yaml"
+    config = {
+        "model": str(folder),
+        "runner": "timed",
+        "hardware": "tpu-v6e",
+        "prefill": {"workers": 0},
+        "profile": {"step": {"fixed_s": 0, "stream_s": 0, "token_s": 1e-9, "context_s": 0, "pair_s": 0}},
+        "worker_addresses": [f"{HOST}:{worker_port}"],
+    }
+    path.write_text(yaml.safe_dump(config))
+    command = [EKIDEN, "worker", "--role", "decode", "--config", str(path), "--port", str(worker_port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as worker:
+        try:
+            with running([EKIDEN, "router", "--config", path, "--port", str(port)], port, "/ready") as router:
+                yield router
+        finally:
+            worker.kill()
+
+
+def time_turns(router: Server, path: str, bodies: list[bytes]) -> tuple[float, float]:
+    """The router's mean CPU time for a turn, and the median wait for a reply."""
+    process, waits_s = psutil.Process(router.pid), []
+    with closing(HTTPConnection(HOST, router.port, timeout=60)) as connection:
+        cpu_s = sum(process.cpu_times()[:2])
+        for body in bodies:
+            sent_s = time.perf_counter()
+            connection.request("POST", path, body, {"content-type": "application/json"})
+            response = connection.getresponse()
+            reply = response.read()
+            waits_s.append(time.perf_counter() - sent_s)
+            if response.status != 200:
+                raise RuntimeError(f"The router answered {response.status}: {reply!r}")
+    return (sum(process.cpu_times()[:2]) - cpu_s) / len(bodies), statistics.median(waits_s)
+
+
+def time_full_pass(tokenizer: Any, agent: Agent, turns: int) -> tuple[float, int]:
+    request = agent.chat("Go on.", turns, encode=dict)
+    text = tokenizer.apply_chat_template(request["messages"], request["tools"], tokenize=False)
+    times_s = []
+    for _ in range(5):
+        began_s = time.perf_counter()
+        (encoding,) = tokenizer.backend_tokenizer.encode_batch_fast([text])
+        times_s.append(time.perf_counter() - began_s)
+    return statistics.median(times_s), len(encoding)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--template", type=Path, help="a chat template's file; by default one like Qwen3.5's")
+    template = parser.parse_args().template
+    agent = Agent()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = write_model(Path(folder), template.read_text() if template else TEMPLATES["xml"])
+        few, many = (time_full_pass(tokenizer, agent, turns)[1] for turns in (0, 100))
+        turns = round(100 * (PROMPT_TOKENS - few) / (many - few))
+        with router_and_worker(Path(folder)) as router:
+            full_s, tokens = time_full_pass(tokenizer, agent, turns)
+            print(f"{describe_machine()}; a timed worker")
+            print(f"{tokens:,} tokens in {2 * turns + 1} messages take {1000 * full_s:.0f} ms to tokenise\n")
+            print(f"{'ms, and share of that':24}{'first turn':>12}{'router CPU':>18}{'reply':>18}")
+            for path, write in [
+                ("/v1/chat/completions", agent.chat),
+                ("/v1/messages", agent.messages),
+                ("/v1/responses", agent.responses),
+            ]:
+                lengths = range(turns - FOLLOW_UPS // 2, turns + FOLLOW_UPS // 2 + 1)
+                first, *later = (json.dumps(write(f"Explain {path}.", length)).encode() for length in lengths)
+                first_s, _ = time_turns(router, path, [first])
+                shares = (f"{1000 * s:11.1f} {s / full_s:6.1%}" for s in time_turns(router, path, later))
+                print(f"{path:24}{1000 * first_s:12.0f}{''.join(shares)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
