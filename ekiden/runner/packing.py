@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import Limits, Span, StepPlan, StepShape, smallest_shape
+from ekiden.core.step import MAX_MIDWAYS, Limits, Span, StepPlan, StepShape, smallest_shape
 from ekiden.ops.batch import Batch
 
 Ints: TypeAlias = NDArray[np.int32]
@@ -28,18 +28,23 @@ class PackedStep(NamedTuple):
     saves: Sequence[Ints] = ()
 
 
+def state_slots(limits: Limits) -> int:
+    """Of a rank. After its sequences' come spare ones, which catch the state in the middle of a span."""
+    return limits.rank_sequences + MAX_MIDWAYS
+
+
 def batch_words(shape: StepShape, table_pages: int) -> int:
-    return sum(_field_sizes(shape)) + shape.sequences * table_pages
+    return 2 * shape.tokens + (5 + table_pages) * shape.sequences + 3
 
 
 def unpack_batch(
     words: jax.Array, shape: StepShape, limits: Limits, last_tokens: jax.Array
 ) -> tuple[jax.Array, Batch]:
-    tokens, positions, kv_lens, slots, cu_q_lens, (decodes, spans), page_table = _fields(words, shape)
+    tokens, positions, kv_lens, cu_q_lens, (decodes, spans), page_table, *of_state = _fields(words, shape)
     tokens = jnp.where(tokens < 0, last_tokens[~tokens], tokens)
     if shape.decodes_only(limits):
         spans = decodes
-    return tokens, Batch(positions, kv_lens, cu_q_lens, page_table, decodes, spans, slots)
+    return tokens, Batch(positions, kv_lens, cu_q_lens, page_table, decodes, spans, *of_state)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,18 +73,21 @@ class Packer:
         for _ in range(plan.steps):
             if steps:
                 ranks = [[span._replace(start=span.start + 1, tokens=None) for span in own] for own in ranks]
-            steps.append(PackedStep(shape, self._padding(shape), rows))
-            for rank, own in enumerate(ranks):
-                if own:
-                    self._fill(_fields(steps[-1].batch[rank], shape), own, rank)
-        steps[0] = steps[0]._replace(restores=self._orders((s.slot, s.restore) for s in spans if s.restore))
-        steps[-1] = steps[-1]._replace(saves=self._orders((s.slot, s.save) for s in spans if s.save))
+            steps.append(PackedStep(shape, self._batch(ranks, shape), rows))
+        restores = ([(s.slot % slots, s.restore) for s in own if s.restore] for own in ranks)
+        saves = (
+            [(s.slot % slots, s.save) for s in own if s.save]
+            + list(enumerate((s.midway.pages for s in own if s.midway), start=slots))
+            for own in ranks
+        )
+        steps[0] = steps[0]._replace(restores=self._orders(restores))
+        steps[-1] = steps[-1]._replace(saves=self._orders(saves))
         return steps
 
     def idle(self, shape: StepShape) -> PackedStep:
         """A step that launches every program that one can, and changes nothing."""
         orders = [self._no_orders()] if self.info.identity.layout.state else []
-        return PackedStep(shape, self._padding(shape), (), orders, orders)
+        return PackedStep(shape, self._batch([[]] * self.info.limits.ranks, shape), (), orders, orders)
 
     def page_ids(self, pages: Sequence[int]) -> Ints:
         if len(pages) not in (sizes := self.info.identity.layout.frame_sizes):
@@ -87,13 +95,20 @@ class Packer:
         _check_ids("page", pages, range(self.info.pages))
         return np.array(pages, np.int32)
 
-    def _padding(self, shape: StepShape) -> Ints:
-        table_pages = self.info.identity.layout.pages_for(self.info.limits.max_context)
-        return np.zeros((self.info.limits.ranks, batch_words(shape, table_pages)), np.int32)
+    def _batch(self, ranks: Sequence[Sequence[Span]], shape: StepShape) -> Ints:
+        layout, limits = self.info.identity.layout, self.info.limits
+        words = np.zeros((len(ranks), batch_words(shape, layout.pages_for(limits.max_context))), np.int32)
+        for rank, spans in enumerate(ranks):
+            *fields, slots, cuts, spare_slots = _fields(words[rank], shape)
+            if spans:
+                self._fill(fields, spans, rank)
+            if layout.state:
+                self._fill_state(spans, slots, cuts, spare_slots)
+        return words
 
     def _fill(self, fields: Sequence[Ints], spans: Sequence[Span], rank: int) -> None:
         layout, limits, own_pages = self.info.identity.layout, self.info.limits, self._pages_of(rank)
-        tokens, positions, kv_lens, slots, cu_q_lens, counts, page_table = fields
+        tokens, positions, kv_lens, cu_q_lens, counts, page_table = fields
         lengths = [span.length for span in spans]
         ends = [span.start + span.length for span in spans]
         row_ends = list(accumulate(lengths))
@@ -105,7 +120,6 @@ class Packer:
         tokens[: row_ends[-1]] = self._tokens(spans)
         positions[: row_ends[-1]] = np.repeat(np.subtract(ends, row_ends), lengths) + np.arange(row_ends[-1])
         kv_lens[: len(spans)] = ends
-        slots[: len(spans)] = [span.slot - rank * limits.rank_sequences for span in spans]
         cu_q_lens[1:] = row_ends + row_ends[-1:] * (len(kv_lens) - len(spans))
         counts[:] = next((row for row, length in enumerate(lengths) if length > 1), len(spans)), len(spans)
         table = page_table[: len(spans)]
@@ -122,6 +136,18 @@ class Packer:
         if table.view(np.uint32).max() >= len(own_pages):
             raise _out_of_range("page", own_pages)
 
+    def _fill_state(self, spans: Sequence[Span], slots: Ints, cuts: Ints, spare_slots: Ints) -> None:
+        limits = self.info.limits
+        slots[:] = state_slots(limits)
+        slots[: len(spans)] = [span.slot % limits.rank_sequences for span in spans]
+        midways = [(row, span.midway.length - span.start) for row, span in enumerate(spans) if span.midway]
+        if len(midways) > MAX_MIDWAYS or not all(0 < cut < spans[row].length for row, cut in midways):
+            raise ValueError(
+                f"A rank's step takes up to {MAX_MIDWAYS} midway snapshots, each inside its span."
+            )
+        for spare_slot, (row, cut) in enumerate(midways, start=limits.rank_sequences):
+            cuts[row], spare_slots[row] = cut, spare_slot
+
     def _tokens(self, spans: Sequence[Span]) -> list[int]:
         """A token that is still on the device travels as the complement of its slot."""
         tokens: list[int] = []
@@ -135,39 +161,35 @@ class Packer:
                 tokens.extend(span.tokens)
         return tokens
 
-    def _orders(self, snapshots: Iterable[tuple[int, Sequence[int]]]) -> list[Ints]:
-        """One launch serves a slot of each rank."""
+    def _orders(self, by_rank: Iterable[list[tuple[int, Sequence[int]]]]) -> list[Ints]:
+        """From each rank's slots and their snapshots' pages. One launch serves a slot of every rank."""
         launches: list[Ints] = []
-        taken, wanted = [0] * self.info.limits.ranks, self.info.identity.layout.snapshot_pages
-        for slot, pages in snapshots:
-            rank, own_slot = divmod(slot, self.info.limits.rank_sequences)
-            if len(pages) != wanted:
-                raise ValueError(f"A snapshot has {wanted} pages, not {len(pages)}.")
-            _check_ids("page", pages, own_pages := self._pages_of(rank))
-            if taken[rank] == len(launches):
-                launches.append(self._no_orders())
-            launches[taken[rank]][rank] = own_slot, *(page - own_pages.start for page in pages)
-            taken[rank] += 1
+        wanted = self.info.identity.layout.snapshot_pages
+        for rank, snapshots in enumerate(by_rank):
+            launches += [self._no_orders() for _ in range(len(snapshots) - len(launches))]
+            for orders, (slot, pages) in zip(launches, snapshots, strict=False):
+                if len(pages) != wanted:
+                    raise ValueError(f"A snapshot has {wanted} pages, not {len(pages)}.")
+                _check_ids("page", pages, own_pages := self._pages_of(rank))
+                orders[rank] = slot, *(page - own_pages.start for page in pages)
         return launches
 
     def _no_orders(self) -> Ints:
         orders = np.zeros((self.info.limits.ranks, 1 + self.info.identity.layout.snapshot_pages), np.int32)
-        orders[:, 0] = self.info.limits.rank_sequences
+        orders[:, 0] = state_slots(self.info.limits)
         return orders
 
     def _pages_of(self, rank: int) -> range:
         return range(rank * self.info.rank_pages, (rank + 1) * self.info.rank_pages)
 
 
-def _field_sizes(shape: StepShape) -> Iterable[int]:
-    return shape.tokens, shape.tokens, shape.sequences, shape.sequences, shape.sequences + 1, 2
-
-
 def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
-    """Views of the tokens, positions, kv_lens, slots, cu_q_lens, the two counts, and the page table."""
-    edges: list[int] = [0, *accumulate(_field_sizes(shape))]
-    fields: list[Buffer] = [words[start:end] for start, end in pairwise(edges)]
-    fields.append(words[edges[-1] :].reshape(shape.sequences, -1))
+    """Views of the tokens, and then of `Batch`'s fields, but with its two counts as one."""
+    tokens, spans = shape
+    table_words = len(words) - batch_words(shape, 0)
+    sizes = tokens, tokens, spans, spans + 1, 2, table_words, spans, spans, spans
+    fields: list[Buffer] = [words[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
+    fields[5] = fields[5].reshape(spans, -1)
     return fields
 
 

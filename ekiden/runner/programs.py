@@ -21,7 +21,7 @@ from ekiden.ops.choice import Ops, choose_ops
 from ekiden.runner import cpu_options
 from ekiden.runner.cache import STACKED, CachePrograms
 from ekiden.runner.lowering import Lowering
-from ekiden.runner.packing import batch_words, unpack_batch
+from ekiden.runner.packing import batch_words, state_slots, unpack_batch
 from ekiden.runner.sampling.programs import SamplingPrograms
 from ekiden.runner.snapshots import SnapshotPrograms
 
@@ -61,7 +61,7 @@ class Programs:
 
     @cached_property
     def cache(self) -> CachePrograms:
-        slots = self.limits.rank_sequences
+        slots = state_slots(self.limits)
         return CachePrograms(self.lowering, self.split, self.layout, self.ops, self.pages, slots)
 
     @cached_property

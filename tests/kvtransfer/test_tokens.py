@@ -1,7 +1,6 @@
 """Real runners of different layouts, behind real workers, against transformers' tokens."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import jax
 import numpy as np
@@ -9,21 +8,15 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ekiden.config.schema import Config
-from ekiden.config.topology import Group, Member
 from ekiden.core.errors import TransferError
-from ekiden.multihost.host import Host
 from ekiden.runner.compiler import count_compilations
 from ekiden.worker.lender import Lender
-from kvtransfer.choice import make_transports
 from tests.support.checkpoints import write_checkpoint
-from tests.support.local_cluster import local_cluster
 from tests.support.references import tiny_reference
-from tests.support.runners import DEVICES, small_runner
+from tests.support.runners import small_runner
+from tests.support.transport_pair import KINDS, OWN_DEVICES, pair
 
 REFERENCE = tiny_reference("llama")
-OWN_DEVICES = {1: DEVICES[:1], 2: DEVICES[1:3], 4: DEVICES[4:]}
-KINDS = ["grpc", "dcn", "ici"]
 
 
 @pytest.fixture(scope="module")
@@ -31,22 +24,6 @@ def runners(tmp_path_factory):
     model = write_checkpoint("llama", tmp_path_factory.mktemp("tiny"))
     sizes = {"max_step_tokens": 16, "max_context": 128, "page_size": 4, "kv_cache_gib": 2**-13}
     return {size: small_runner(model, own, [(16, 4)], **sizes) for size, own in OWN_DEVICES.items()}
-
-
-@asynccontextmanager
-async def pair(runners, kind, prefill, decode, timeout_s=30):
-    members = {Member("prefill-0", "prefill", prefill): runners[prefill]}
-    members[Member("decode-0", "decode", decode)] = runners[decode]
-    devices = [device for size in sorted((prefill, decode), reverse=True) for device in OWN_DEVICES[size]]
-    host = Host(Group(tuple(members)), "127.0.0.1", devices, runners=members)
-    transports = await asyncio.to_thread(make_transports, Config(kv_transfer=kind), host)
-    for runner in members.values():  # or the last test's pages could stand in for ones that never came
-        layout = runner.info.identity.layout
-        for page in range(runner.info.pages):
-            runner.write_pages([page], np.full(layout.frame_shape(1), 9, layout.frame_dtype))()
-    named = [{member.id: value for member, value in each.items()} for each in (members, transports)]
-    async with local_cluster(*named, timeout_s=timeout_s) as cluster:
-        yield cluster
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 4), (4, 1), (2, 4)])

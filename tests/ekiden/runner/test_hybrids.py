@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ekiden.core.errors import EkidenError
-from ekiden.core.step import Span, StepPlan
+from ekiden.core.step import Midway, Span, StepPlan
 from ekiden.runner.snapshot_check import check_snapshots
 from tests.support.checkpoints import write_checkpoint
 from tests.support.references import tiny_reference
@@ -139,6 +139,17 @@ def test_a_hand_off_between_shardings_keeps_every_bit(bench_of, source, target):
     np.testing.assert_array_equal(target.read(target.snapshot(0)), bits[8:])
 
 
+@pytest.mark.parametrize("layout", [ALONE, MIXED], ids=name)
+@pytest.mark.parametrize("cuts", [(33, 48, 69), (63, 34, 65)])
+def test_snapshots_inside_spans_resume_as_those_at_their_ends(bench_of, layout, cuts):
+    bench = bench_of(*layout)
+    bench.spoil()
+    bench.check(*(bench.span(n, 0, 32) for n in range(3)))
+    bench.check(*(bench.span(n, 32, 70, midway=Midway(at, bench.snapshot(n))) for n, at in enumerate(cuts)))
+    bench.check(*(bench.span(n, 70, 71) for n in range(3)))
+    bench.check(*(bench.span(n, at, at + 1, restore=bench.snapshot(n)) for n, at in enumerate(cuts)))
+
+
 def test_a_frame_may_mix_ranks(bench_of):
     bench = bench_of(*DP8)
     pages = [bench.place(sequence)[1][0] for sequence in (0, 2)]
@@ -159,9 +170,14 @@ def test_ranks_chain_their_steps_on_the_device(bench_of):
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"pages": [0]}, "page id"), ({"save": [0]}, "A snapshot has"), ({"restore": [0] * 4}, "page id")],
+    [
+        ({"pages": [0]}, "page id"),
+        ({"save": [0]}, "A snapshot has"),
+        ({"restore": [0] * 4}, "page id"),
+        ({"midway": Midway(1, [])}, "inside its span"),
+    ],
 )
-def test_pages_of_another_rank_are_refused_on_the_host(bench_of, change, complaint):
+def test_foreign_pages_and_bad_snapshots_are_refused_on_the_host(bench_of, change, complaint):
     bench = bench_of(*DP8)
     with pytest.raises(ValueError, match=complaint):
         bench.runner.submit(StepPlan([bench.span(0, 0, 1, **change)]))
