@@ -36,12 +36,12 @@ class Result:
 
 class Study:
     def __init__(
-        self, lab: Lab, setting: Setting, prefill_workers: int, load: float | None, families: list[str]
+        self, lab: Lab, setting: Setting, start: Form, load: float | None, families: list[str]
     ) -> None:
         self.lab, self.setting = lab, setting
         self.results: dict[str, Result] = {}
         for family in families:
-            form, load = self._tune(setting, Form(FAMILIES[family][0], prefill_workers), load)
+            form, load = self._tune(setting, replace(start, policy=FAMILIES[family][0]), load)
             if report := lab.capacity(setting, form, load):
                 self.results[family] = Result(form, report)
         self.ours = self.results[OWN_POLICY]
@@ -126,6 +126,7 @@ def main(
     duration: float = 300,
     halves: bool = typer.Option(False, help="Tune on the even conversations, and report the odd ones."),
     prefill_workers: int = typer.Option(2, help="Where each search starts."),
+    decode_ranks: int = typer.Option(1, help="Likewise."),
     load: float | None = typer.Option(None, help="Likewise. By default it is estimated."),
     policies: str = "lmetric,ekiden,dynamo,llm-d,round-robin",
     config: str = "examples/qwen3.5-397b-v7.yaml",
@@ -133,7 +134,8 @@ def main(
     results: Path = Path("policy-results.jsonl"),
 ) -> None:
     setting = Setting(config, model, workload, tpot_ms, duration, "odd" if halves else None)
-    study = Study(Lab(results), setting, prefill_workers, load, policies.split(","))
+    start = Form(OWN_POLICY, prefill_workers, decode_ranks=decode_ranks)
+    study = Study(Lab(results), setting, start, load, policies.split(","))
     actions = {"compare": study.compare, "colocated": study.against_colocated, "vary": study.vary}
     actions |= {"ablate": study.ablate, "overload": study.overload}
     for part in parts:

@@ -20,6 +20,7 @@ from ekidenctl.sim.run import OWN_POLICY, Run, Scenario
 from router.policy.prefix_market import PrefixMarket
 
 WORKERS = 8
+RANKS = (1, 4, 8)  # of a worker's eight devices; two would still copy the KV heads
 ALWAYS_REMOTE = 0
 FAMILIES = {
     "round-robin": ["round-robin"],
@@ -72,7 +73,9 @@ class Form:
     policy: str
     prefill_workers: int
     local_tokens: int = 2048
-    chunk_tokens: int = 8192  # on decode workers
+    chunk_tokens: int = 8192  # on decode workers, over all ranks
+    prefill_ranks: int = 1
+    decode_ranks: int = 1
     without: str | None = None
 
     def __str__(self) -> str:
@@ -81,6 +84,8 @@ class Form:
             if self.prefill_workers
             else "colocated"
         )
+        pools += f", DP {self.prefill_ranks} to prefill" * (self.prefill_ranks > 1)
+        pools += f", DP {self.decode_ranks} to decode" * (self.decode_ranks > 1)
         if self.policy == OWN_POLICY:
             return pools
         local = f", local below {self.local_tokens}" if self.local_tokens else ", always remote"
@@ -141,6 +146,10 @@ def neighbours(form: Form, splits_only: bool) -> Iterator[Form]:
     for workers in (form.prefill_workers - 1, form.prefill_workers + 1, 0):
         if 0 <= workers < WORKERS:
             yield replace(form, prefill_workers=workers)
+    for ranks in RANKS:
+        yield replace(form, decode_ranks=ranks)
+        if form.prefill_workers:
+            yield replace(form, prefill_ranks=ranks)
     if form.policy == OWN_POLICY:
         return
     if form.local_tokens:  # sending everything away takes another prefill worker, and keeping some one fewer
@@ -167,11 +176,17 @@ def _workload(name: str, half: str | None) -> Workload:
 
 
 def _scenario(setting: Setting, form: Form) -> Scenario:
-    keys = load_config(Path(setting.config), model=setting.model).model_dump(exclude_unset=True)
-    pool = {"tensor_parallel": keys["decode"]["tensor_parallel"], "host_cache_gib": setting.host_cache_gib}
+    config = load_config(Path(setting.config), model=setting.model)
+    keys = config.model_dump(exclude_unset=True)
+
+    def pool(workers: int, ranks: int) -> dict[str, Any]:
+        layout = {"tensor_parallel": config.decode.devices // ranks, "data_parallel": ranks}
+        return {"workers": workers, "host_cache_gib": setting.host_cache_gib, **layout}
+
+    chunk = {"max_step_tokens": form.chunk_tokens // form.decode_ranks}
     keys |= {
-        "prefill": pool | {"workers": form.prefill_workers},
-        "decode": pool | {"workers": WORKERS - form.prefill_workers, "max_step_tokens": form.chunk_tokens},
+        "prefill": pool(form.prefill_workers, form.prefill_ranks),
+        "decode": pool(WORKERS - form.prefill_workers, form.decode_ranks) | chunk,
         "kv_transfer": "grpc" if setting.link == "grpc" else "dcn",
         "remote_prefill": "auto" if form.local_tokens else "always",
         "slo": {},
