@@ -30,29 +30,37 @@ class Mailbox:
     def __init__(self, journey: Journey, close: Callable[[], None]) -> None:
         self.journey = journey
         self.close = close
-        self._progress: Progress | None = None
-        self._tokens: list[int] = []
-        self._logprobs: list[Logprobs] = []
+        self.has_begun = False
+        self._unread: Progress | None = None
+        self._merged: tuple[list[int], list[Logprobs]] | None = None
         self._error: JobError | None = None
-        self._arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None  # lighter than an event, and it runs for every token
 
     def put(self, news: Progress | JobError) -> None:
+        self.has_begun = True
         if isinstance(news, JobError):
             self._error = news
+        elif self._unread is None:
+            self._unread = news
         else:
-            self._progress = news
-            self._tokens += news.tokens
-            self._logprobs += news.logprobs
-        self._arrived.set()
+            tokens, logprobs = self._merged = self._merged or (
+                [*self._unread.tokens],
+                [*self._unread.logprobs],
+            )
+            tokens += news.tokens
+            logprobs += news.logprobs
+            self._unread = news._replace(tokens=tokens, logprobs=logprobs)
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
     async def next(self) -> Progress:
-        while self._progress is None:
+        while self._unread is None:
             if self._error:
                 raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
-        progress = self._progress._replace(tokens=self._tokens, logprobs=self._logprobs)
-        self._progress, self._tokens, self._logprobs = None, [], []
+            self._reader = self._loop.create_future()
+            await self._reader
+        progress, self._unread, self._merged = self._unread, None, None
         return progress
 
 
@@ -167,11 +175,17 @@ class Cluster:
             self._act()
 
     def _act(self) -> None:
+        """Readers wake in the order of their news, and a first token should not wait for a step's others."""
+        later = []
         for effect in self._dispatcher.take_effects():
             if isinstance(effect, Send):
                 self._links.send(effect.worker.address, effect.command)
+            elif (mailbox := self._mailboxes[effect.key]).has_begun:
+                later.append((mailbox, effect.news))
             else:
-                self._mailboxes[effect.key].put(effect.news)
+                mailbox.put(effect.news)
+        for mailbox, news in later:
+            mailbox.put(news)
 
 
 def _shares(config: Config) -> dict[str, float]:

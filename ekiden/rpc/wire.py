@@ -33,6 +33,8 @@ from ekiden.rpc import worker_pb2 as pb
 
 T = TypeVar("T")
 
+_STATUSES = {status.value: status for status in Status}
+
 
 def split_hashes(joined: bytes) -> list[bytes]:
     return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
@@ -133,10 +135,11 @@ def _encode_output(output: Output) -> pb.Output:
 
 
 def _decode_output(output: pb.Output) -> Output:
-    logprobs = [Logprobs(one.chosen, one.top_tokens[:], one.top[:]) for one in output.logprobs]
-    return Output(
-        output.id, output.tokens[:], Status(output.status), output.cached_tokens, output.error, logprobs
-    )
+    """It runs for every token, so it avoids an enum's call and a loop over nothing."""
+    scored = output.logprobs
+    logprobs = [Logprobs(one.chosen, one.top_tokens[:], one.top[:]) for one in scored] if scored else []
+    status = _STATUSES[output.status]
+    return Output(output.id, output.tokens[:], status, output.cached_tokens, output.error, logprobs)
 
 
 def _encode_command(command: Command) -> pb.Command:
