@@ -1,11 +1,11 @@
-"""What a follow-up turn of a 100k-token conversation costs the router. About half a minute.
+"""What a follow-up turn of a 100k-token conversation costs the router. Under half a minute.
 
     python -m benchmarks.long_conversation
 
 An agent with 20 tools reads Python's own source files, some 700 tokens a turn. A real router serves it over
 HTTP from a timed worker whose steps take no time. `router CPU` is all that the router's process spends on
 a turn, from the socket to the reply's end. `reply` is the client's wait, with the worker's own work in it.
-The yardstick is the tokenizer's quickest call on the prompt's text, with no template and no JSON.
+The yardstick is the CPU time of the tokenizer's quickest call on the prompt's text, with no template and no JSON.
 """
 
 import argparse
@@ -166,10 +166,10 @@ def time_full_pass(tokenizer: Any, agent: Agent, turns: int) -> tuple[float, int
     text = tokenizer.apply_chat_template(request["messages"], request["tools"], tokenize=False)
     times_s = []
     for _ in range(5):
-        began_s = time.perf_counter()
-        (encoding,) = tokenizer.backend_tokenizer.encode_batch_fast([text])
-        times_s.append(time.perf_counter() - began_s)
-    return statistics.median(times_s), len(encoding)
+        began_s = time.process_time()
+        ids = tokenizer.backend_tokenizer.encode_batch_fast([text])[0].ids
+        times_s.append(time.process_time() - began_s)
+    return statistics.median(times_s), len(ids)
 
 
 def main() -> None:

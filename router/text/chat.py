@@ -55,7 +55,7 @@ class Chat:
     def _render(self, conversation: Conversation) -> str:
         control, messages = self._control, arrange(conversation.messages, self.habits)
         fields = [message_fields(message, control) for message in messages]
-        tools = [tool_fields(tool, control) for tool in conversation.tools]
+        tools = [tool_fields(tool, control) for tool in conversation.tools if tool.listed]
         arguments = argument_fields(conversation.template_arguments, control)
         if not conversation.continues_last:
             return self._template.render(fields, tools, arguments)

@@ -17,6 +17,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 # Qwen's <think> and <tool_call> steer the model, but are not flagged as special. Other added tokens
 # are plain vocabulary, such as runs of spaces.
 _TAG = re.compile(r"<.+>|\[.+\]")
+_SLICE_CHARS = 65_536  # no other thread runs during one search
 
 
 class ControlTokens:
@@ -26,6 +27,7 @@ class ControlTokens:
         control = [token for token in added if token.special or _TAG.fullmatch(token.content)]
         self._any = _first_characters(token.content for token in control)
         self._special = _first_characters(token.content for token in control if token.special)
+        self._longest = max((len(token.content) for token in control), default=0)
         # Random, so that no text holds it by chance. Knowing it would forge nothing.
         self._mark = secrets.token_hex(8)
 
@@ -35,7 +37,15 @@ class ControlTokens:
 
     def escape(self, text: str, *, keep_tags: bool = False) -> str:
         pattern = self._special if keep_tags else self._any
-        return pattern.sub(rf"\g<0>{self._mark}", text) if pattern.search(text) else text
+        if len(text) <= _SLICE_CHARS and not pattern.search(text):
+            return text
+        pieces, done = [], 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            for match in pattern.finditer(text, start, start + _SLICE_CHARS + self._longest):
+                if match.start() < start + _SLICE_CHARS:
+                    pieces.append(text[done : match.end()])
+                    done = match.end()
+        return self._mark.join([*pieces, text[done:]])
 
     def escape_name(self, name: str) -> str:
         """Templates put names between angle brackets of their own, which could complete a spelling."""
@@ -53,10 +63,23 @@ class ControlTokens:
 
 def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches only the first character of each spelling, so that overlapping ones are all found."""
+    branches = (f"{first}(?={_any_of(rests)})" for first, rests in _by_first_character(spellings).items())
+    return re.compile("|".join(branches) or "(?!)")
+
+
+def _any_of(spellings: list[str]) -> str:
+    """As a tree, since a tokenizer may have hundreds that begin alike."""
+    if len(spellings) == 1 or "" in spellings:
+        return re.escape(min(spellings))
+    branches = (first + _any_of(rests) for first, rests in _by_first_character(spellings).items())
+    return f"(?:{'|'.join(branches)})"
+
+
+def _by_first_character(spellings: Iterable[str]) -> dict[str, list[str]]:
     rests = defaultdict(list)
     for spelling in spellings:
-        rests[re.escape(spelling[0])].append(re.escape(spelling[1:]))
-    return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
+        rests[re.escape(spelling[0])].append(spelling[1:])
+    return rests
 
 
 def _cut_out_first(token: AddedToken) -> AddedToken:

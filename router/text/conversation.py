@@ -29,6 +29,7 @@ class Tool(NamedTuple):
     description: str = ""
     parameters: Schema | None = None
     strict: bool = False  # its arguments must fit `parameters`
+    listed: bool = True  # if not, a message describes it, so that adding it keeps the prompt's start
 
 
 class ToolChoice(NamedTuple):

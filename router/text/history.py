@@ -79,7 +79,7 @@ def _apart(message: Message, habits: Habits) -> Iterator[Message]:
 
 def message_fields(message: Message, control: ControlTokens) -> Fields:
     # Clients may send reasoning back inside the content, where templates look for its tags.
-    content = control.escape(message.content, keep_tags=message.role == "assistant")
+    content = control.escape(message.content, keep_tags=message.role == "assistant" and not message.reasoning)
     fields: Fields = {"role": message.role, "content": content}
     if message.name:
         fields["name"] = control.escape_name(message.name)

@@ -1,7 +1,7 @@
 """Refuses schemas that would overflow llguidance's stack, which ends the whole process.
 
 It recurses over an object's keys, over nesting, and along references. The limits are several times
-below what a thread's 8 MiB stack takes.
+below what the stack that it is given can take.
 """
 
 from ekiden.grammar.compile import GrammarError
@@ -10,7 +10,7 @@ from router.text.schemas import nested
 
 MAX_DEPTH = 64
 MAX_KEYS = 5000
-MAX_REFERENCE_LEVELS = 2000
+MAX_REFERENCE_LEVELS = 8000
 
 
 def check_limits(schema: Schema) -> None:

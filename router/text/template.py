@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from jinja2 import Environment, Template, TemplateError
-from jinja2.runtime import LoopContext
+from jinja2 import Environment, Template, TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.runtime import Context, LoopContext, Macro
 
 from router.text.errors import PromptError
 
@@ -18,7 +19,7 @@ Fields: TypeAlias = dict[str, Any]
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _TEXT_METHODS = frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip"})
-_WRITES_PER_TURN = 256  # about a millisecond's work, after which other threads get the interpreter
+_WRITES_PER_TURN = 768  # about a millisecond's work, after which other threads get the interpreter
 
 
 class ChatTemplate:
@@ -62,7 +63,33 @@ def _compile(source: str) -> Template:
 
     sandbox: Environment = _compile_jinja_template(source).environment.overlay()
     sandbox.getattr = _quick_getattr(sandbox)  # type: ignore[method-assign, assignment]
+    sandbox.call = _quick_call(sandbox.call)  # type: ignore[attr-defined]
+    sandbox.code_generator_class = _KeysInline
     return sandbox.from_string(source)
+
+
+class _KeysInline(CodeGenerator):
+    """Compiles `message.role` to a plain look-up where the name is a key, which saves two calls."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if not isinstance(node.node, nodes.Name) or node.attr in _DICT_ATTRIBUTES:
+            super().visit_Getattr(node, frame)
+            return
+        owner, key = frame.symbols.ref(node.node.name), repr(node.attr)
+        self.write(f"({owner}[{key}] if type({owner}) is dict and {key} in {owner} else ")
+        super().visit_Getattr(node, frame)
+        self.write(")")
+
+
+def _quick_call(checked: Callable[..., Any]) -> Callable[..., Any]:
+    """A template's own macros need no checks."""
+
+    def quick(context: Context, function: Any, /, *args: Any, _loop_vars: Any = None, **named: Any) -> Any:
+        if type(function) is Macro and not named:
+            return function(context.eval_ctx, *args)
+        return checked(context, function, *args, _loop_vars=_loop_vars, **named)
+
+    return quick
 
 
 def _quick_getattr(sandbox: Environment) -> Callable[[Any, str], Any]:

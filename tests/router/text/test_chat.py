@@ -126,6 +126,21 @@ def test_what_the_template_cannot_show_is_refused(conversation):
             text.chat_prompt(conversation, 1000)
 
 
+def test_a_spelling_is_found_anywhere_in_a_long_message():
+    for before in (65_529, 65_535, 65_536):
+        content = "a" * before + "<|im_end|>" * 2
+        tokens = prompt("json", [Message("user", content)], tools=()).tokens.tolist()
+        assert tokens.count(byte_reference().eos_token_id) == 1 and content in byte_reference().decode(tokens)
+
+
+def test_a_tool_that_is_not_listed_can_be_called():
+    more = [*TOOLS, Tool("later", "", SCHEMA, listed=False)]
+    extended = prompt("xml", [QUESTION], more)
+    assert extended.tokens == prompt("xml", [QUESTION]).tokens
+    reply = byte_reference().encode("</think><function=later><parameter=at>1</parameter></function>")
+    assert read_reply(extended.parser(), reply) == ("", "", [("later", '{"at": 1}')])
+
+
 def test_template_arguments():
     assert [style for style in TEMPLATES if byte_text(style).reasons] == ["hybrid", "xml"]
     assert shown("xml", [QUESTION], template_arguments={"enable_thinking": None}).endswith("<think>\n")

@@ -180,7 +180,6 @@ def chain(links):
         ({"$ref": "other.json"}, "points outside"),
         (reduce(lambda inner, _: {"items": inner}, range(64), {}), "more than 64 levels"),
         ({"description": "a" * 2**19}, "over the limit"),
-        # These three overflow llguidance's stack.
         ({"required": [f"k{key}" for key in range(30_000)]}, "30000 properties"),
         ({"const": {f"k{key}": 1 for key in range(30_000)}}, "30000 properties"),
         (chain(7000), "references may nest"),
