@@ -5,7 +5,7 @@
 An agent with 20 tools reads Python's own source files, some 700 tokens a turn. A real router serves it over
 HTTP from a timed worker whose steps take no time. `router CPU` is all that the router's process spends on
 a turn, from the socket to the reply's end. `reply` is the client's wait, with the worker's own work in it.
-The yardstick is the CPU time of the tokenizer's quickest call on the prompt's text, with no template and no JSON.
+The yardstick is the CPU time of the tokenizer's quickest call on the prompt's finished text.
 """
 
 import argparse

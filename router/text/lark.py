@@ -97,15 +97,16 @@ class Lark:
         )
 
     def _parameters(self, root: Schema) -> str:
-        match schema := resolved(root, root):
-            case dict() if unknown := schema.keys() - _XML_KEYWORDS:
-                raise GrammarError(f"this model's call format cannot take `{min(unknown)}` at the top level")
-            case dict() if not schema.keys() & {"properties", "required", "additionalProperties"}:
-                return _ANY_PARAMETERS
-            case dict():
-                properties, required = properties_of(root), schema.get("required", [])
-            case _:
-                raise GrammarError("it describes no object")
+        schema, properties = resolved(root, root), properties_of(root)
+        if not isinstance(schema, dict):
+            raise GrammarError("it describes no object")
+        if unknown := schema.keys() - _XML_KEYWORDS:
+            raise GrammarError(f"this model's call format cannot take `{min(unknown)}` at the top level")
+        required, others = schema.get("required", []), schema.get("additionalProperties", True)
+        if not (properties or required or others is False):
+            if others not in (True, {}):
+                raise GrammarError("this model's call format cannot hold unnamed keys to a schema")
+            return _ANY_PARAMETERS
         if not all(key in properties for key in required):
             raise GrammarError("`required` must list only keys of `properties`")
         definitions = {key: root[key] for key in DEFINITIONS if key in root}

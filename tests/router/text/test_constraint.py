@@ -152,6 +152,13 @@ def test_what_the_model_was_trained_to_write_is_allowed(tags, style, thought, ca
     assert not allows(free, thought + call.replace("strict", "other").replace("odd", "other"), tags=tags)
 
 
+def test_a_required_call_with_keys_of_the_models_choice():
+    call = "</think><tool_call>\n<function=f>\n<parameter=any>\n1\n</parameter>\n</function>\n</tool_call>"
+    for others in (True, {"type": "integer"}):
+        tool = Tool("f", "", {"properties": {}, "additionalProperties": others})
+        assert allows(prompt_for("xml", tools=[tool], tool_choice=ToolChoice("required")), call)
+
+
 def test_a_free_reply_has_no_grammar():
     assert not prompt_for("xml", tools=TOOLS[1:2]).grammar
     assert not prompt_for("xml", tool_choice=ToolChoice("none", parallel=False)).grammar
