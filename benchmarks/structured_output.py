@@ -98,7 +98,7 @@ def token_gap_s(client: openai.OpenAI, model: str, round_: int, *, constrained: 
         items = random_schema(random.Random(round_ * STREAMS + number))
         endless = {"type": "array", "minItems": TIMED_TOKENS, "$defs": items.pop("$defs"), "items": items}
         schema = endless if constrained and number >= STREAMS else None
-        options = {"max_tokens": TIMED_TOKENS, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        options = {"max_tokens": TIMED_TOKENS, "temperature": 0, "extra_body": {"ignore_eos": not schema}}
         return [time.perf_counter() for _ in ask(client, model, number, schema, stream=True, **options)]
 
     with ThreadPoolExecutor(2 * STREAMS) as threads:

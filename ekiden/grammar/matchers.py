@@ -43,7 +43,9 @@ class Matcher:
     def amend(self, mask: NDArray[np.uint32]) -> None:
         """Allow the stop tokens exactly if the grammar accepts, and nothing after an error."""
         if self.inner.is_error():
-            log.warning("%s cannot follow its grammar: %s", self._id, self.inner.stop_reason())
+            log.warning(
+                "%s cannot follow its grammar: %s", self._id, self.inner.get_error().partition("\n")[0]
+            )
             mask[:] = 0
             return
         for token in self._withheld:
