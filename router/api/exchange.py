@@ -73,20 +73,21 @@ class Exchange(Response):
                 self._stream = EventStream(reply, writer, lambda: self._head(HEADERS), send)
                 last_bytes = await self._stream.run(self._note_first_token)
             else:
-                last_bytes = await self._gather(reply, writer)
+                last_bytes = await self._gather(reply, writer, is_bulky=query.top_logprobs is not None)
                 length = str(len(last_bytes))
                 await send(self._head({"content-type": "application/json", "content-length": length}))
         record.outcome = "ok"
         await send({"type": "http.response.body", "body": last_bytes})
 
-    async def _gather(self, reply: Reply, writer: Writer) -> bytes:
+    async def _gather(self, reply: Reply, writer: Writer, *, is_bulky: bool) -> bytes:
         deltas: dict[int, list[Delta]] = {}
         while not reply.finished:
             delta = await reply.next()
             if not deltas:
                 self._note_first_token()
             deltas.setdefault(delta.index, []).append(delta)
-        return writer.whole([_whole(deltas[index]) for index in sorted(deltas)], reply.usage())
+        whole = [_whole(deltas[index]) for index in sorted(deltas)], reply.usage()
+        return await asyncio.to_thread(writer.whole, *whole) if is_bulky else writer.whole(*whole)
 
     def _note_first_token(self) -> None:
         self._record.ttft_s = time.monotonic() - self._arrival_s

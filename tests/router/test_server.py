@@ -10,6 +10,7 @@ import httpx
 import openai
 import pytest
 import yaml
+from anthropic import Anthropic
 
 from tests.support.processes import EKIDEN, Deployment, free_port, wait_for
 
@@ -128,6 +129,25 @@ def test_edits_apply_under_a_running_stream_and_every_view_agrees(router):
     assert json.loads(status(router, "--json").stdout)["workers"][0]["state"] == "ready"
     assert "admin key" in status(router, "--admin-key", "hush-new").stderr
     check_dashboard(router.http.get("/metrics").text)
+
+
+def test_a_conversation_is_cached_across_apis_and_billing_lines(router):
+    messages, options = (
+        [{"role": "user", "content": PROMPT}],
+        {"model": "test", "extra_body": {"ignore_eos": True}},
+    )
+    chat = router.client.chat.completions.create(
+        messages=[{"role": "system", "content": "Be brief."}, *messages], max_tokens=1, **options
+    )
+    response = router.client.responses.create(
+        instructions="Be brief.", input=messages, max_output_tokens=2, **options
+    )
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1;", "Be brief.")]
+    with Anthropic(base_url=router.url, api_key="hush-alice") as client:
+        message = client.messages.create(system=system, messages=messages, max_tokens=2, **options)
+    assert chat.usage.prompt_tokens_details.cached_tokens == 0
+    assert message.usage.cache_read_input_tokens == response.usage.input_tokens_details.cached_tokens >= 512
+    assert (message.stop_reason, response.status) == ("max_tokens", "incomplete")
 
 
 def test_sigterm_waits_for_open_requests_and_takes_no_more(router):

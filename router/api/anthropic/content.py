@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from router.api.anthropic.tools import ClientTool, Toolbox
 from router.api.body import JsonObject, Many, Part, Tagged, invalid
 from router.api.turns import Turns
 from router.text.conversation import Message, ToolCall
@@ -37,24 +38,12 @@ class ToolReferenceBlock(Part):
     type: Literal["tool_reference"]
     tool_name: str
 
-    @property
-    def text(self) -> str:
-        return f"The tool `{self.tool_name}` is now available."
-
 
 class ToolResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Many[Tagged[TextBlock | ToolReferenceBlock]] | None = None
     is_error: bool | None = None
-
-
-class ClientTool(Part):
-    type: Literal["custom"] | None = None
-    name: str
-    description: str | None = None
-    input_schema: JsonObject
-    strict: bool | None = None
 
 
 class KnownTool(Part):
@@ -75,11 +64,6 @@ class ToolChangeBlock(Part):
     type: Literal["tool_addition", "tool_removal"]
     tool: Tagged[KnownTool | DefinedTool]
 
-    @property
-    def text(self) -> str:
-        when = "now" if self.type == "tool_addition" else "no longer"
-        return f"The tool `{self.tool.name}` is {when} available."
-
 
 _Block: TypeAlias = Tagged[
     TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock
@@ -88,42 +72,50 @@ _Block: TypeAlias = Tagged[
 
 class Turn(Part):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[_Block] = ""
+    content: str | Many[_Block] | None = None
     clear_at: Literal["never", "next_user_message"] | None = None
 
 
-def text_of(content: str | Sequence[TextBlock | ToolReferenceBlock] | None) -> str:
-    return content if isinstance(content, str) else "\n".join([block.text for block in content or ()])
+def text_of(content: str | Sequence[TextBlock | ToolReferenceBlock] | None, toolbox: Toolbox) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join([one.text if one.type == "text" else toolbox.announce(one.tool_name) for one in content])
 
 
-def translate(system: str, given: Sequence[Turn]) -> tuple[list[Message], list[ClientTool]]:
-    """The messages, and the tools that they define on the way."""
-    turns, tools = Turns(), list[ClientTool]()
+def translate(system: str, given: Sequence[Turn], toolbox: Toolbox) -> list[Message]:
+    turns = Turns()
     if system:
         turns.add("system", system)
     last_user = next((at for at in reversed(range(len(given))) if given[at].role == "user"), -1)
     for at, turn in enumerate(given):
-        role = turn.role
+        role, content = turn.role, turn.content or ""
         if role == "system" and turn.clear_at == "next_user_message" and at < last_user:
             continue
-        texts = [turn.content] if isinstance(turn.content, str) else []
-        for block in () if isinstance(turn.content, str) else turn.content:
+        texts = [content] if isinstance(content, str) else []
+        for block in () if isinstance(content, str) else content:
             if block.type == "text":
                 texts.append(block.text)
             elif block.type == "tool_result" and role == "user":
                 mark = "Error: " if block.is_error else ""  # no template has a place for the flag
-                turns.add("tool", mark + text_of(block.content), block.tool_use_id)
+                turns.add("tool", mark + text_of(block.content, toolbox), block.tool_use_id)
             elif block.type == "tool_use" and role == "assistant":
                 turns.calls.append(ToolCall(block.name, block.input, block.id))
             elif block.type == "thinking" and role == "assistant":
                 turns.reasoning.append(block.thinking)
             elif isinstance(block, ToolChangeBlock) and role == "system":
-                texts.append(block.text)
-                tools += [block.tool.definition] if isinstance(block.tool, DefinedTool) else []
+                texts.append(_change_tools(block, toolbox))
             elif block.type != "redacted_thinking":
                 raise invalid(f"messages[{at}].content", f"The role `{role}` has no `{block.type}` blocks")
         if role == "assistant":
             turns.said += texts
         elif texts:
             turns.add(role, "\n".join(texts))
-    return turns.messages(), tools
+    return turns.messages()
+
+
+def _change_tools(block: ToolChangeBlock, toolbox: Toolbox) -> str:
+    if block.type == "tool_removal":
+        return f"The tool `{block.tool.name}` is no longer available."
+    if block.tool.type == "tool_definition":
+        toolbox.define(block.tool.definition)
+    return toolbox.announce(block.tool.name)

@@ -5,13 +5,14 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from router.api.anthropic.content import ClientTool, TextBlock, Turn, text_of, translate
+from router.api.anthropic.content import TextBlock, Turn, text_of, translate
+from router.api.anthropic.tools import ClientTool, Toolbox
 from router.api.anthropic.writer import MessageWriter
 from router.api.body import Fields, JsonObject, Many, Part, Tagged, invalid, parse_body
 from router.api.dialect import Dialect, Writer
 from router.api.options import Effort, Options, Stops
 from router.api.query import Query
-from router.text.conversation import Conversation, Tool, ToolChoice
+from router.text.conversation import Conversation, ToolChoice
 
 _MODES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none", "any": "required"}
 
@@ -64,15 +65,13 @@ class CountRequest(Options):
         return None if model.startswith("claude-") else model
 
     def conversation(self) -> Conversation:
-        messages, added = translate(text_of(self.system), self.messages)
-        if not messages:
+        toolbox = Toolbox(self.tools)
+        if not (messages := translate(text_of(self.system, toolbox), self.messages, toolbox)):
             raise invalid("messages", "They have no content")
-        listed = {tool.name for tool in self.tools}
-        tools = [*self.tools, *{tool.name: tool for tool in added if tool.name not in listed}.values()]
         output = self.output_config.format or self.output_format
         return Conversation(
             messages,
-            [Tool(one.name, one.description or "", one.input_schema, bool(one.strict)) for one in tools],
+            toolbox.tools,
             self._tool_choice(),
             output.reply_schema if output else None,
             self.template_arguments(self.output_config.effort, thinks=self.thinking.type != "disabled"),

@@ -63,3 +63,10 @@ def test_keys_or_the_users_word_allow_any_name(config):
     with serve(**config) as api:
         headers = {"host": "llm.example", "authorization": "Bearer key"}
         assert api.http.get("/v1/models", headers=headers).status_code == 200
+
+
+def test_with_keys_only_the_probes_are_open():
+    with serve({"a": "tenant"}, admin_key="admin") as api:
+        asks = [(method, route.path_format) for route in api.app.routes for method in route.methods]
+        opened = {path for method, path in asks if api.http.request(method, path).status_code != 401}
+    assert opened == {"/health", "/ready"}

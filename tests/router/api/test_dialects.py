@@ -112,6 +112,33 @@ def test_sampling_options_reach_the_job_over_the_models_defaults(api, monkeypatc
     assert (full.min_tokens, greedy.sampling) == (3, Sampling(**penalties))
 
 
+def test_every_form_of_no_content_gives_one_prompt(api):
+    for form in ({}, {"content": None}, {"content": ""}, {"content": []}):
+        turns = [*HELLO, {"role": "assistant", **form}, {"role": "user", **form}]
+        for path, name in ((CHAT, "messages"), (MESSAGES, "messages"), (RESPONSES, "input")):
+            api.post(path, **{name: turns}).raise_for_status()
+    assert len({job.prompt.tobytes() for job in api.backend.jobs}) == 1
+
+
+@pytest.mark.parametrize("path", ASKS)
+def test_unknown_and_null_fields_and_a_peers_address_change_nothing(api, path):
+    unknown = {"store": True, "metadata": {"a": "b"}, "kv_transfer_params": {"remote_host": "peer.invalid"}}
+    null = dict.fromkeys(
+        ["temperature", "tools", "tool_choice", "stream", "system", "text", "thinking", "stop"]
+    )
+    api.post(path, seed=1)
+    api.post(path, seed=1, **unknown, **null)
+    plain, other = api.backend.jobs
+    assert plain == other
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_a_long_prompt_is_refused_before_any_stream(api, path):
+    api.backend.max_context = 8
+    response = api.post(path, stream=True)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def content(kind):
     return [{"role": "user", "content": [{"type": kind}]}]
 

@@ -122,9 +122,10 @@ def test_an_output_format_is_enforced_and_parsed(agent):
 
 
 def test_claude_codes_turns_each_begin_with_the_one_before(agent):
-    """Its billing line changes, it adds system turns, and it asks for a model of its own."""
-    found = [{"type": "tool_reference", "tool_name": "weather"}]
-    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
+    """Its billing line changes. It adds system turns, loads a tool late, and names a model of its own."""
+    clock = {"name": "clock", "description": "Tells the time.", "input_schema": {}, "defer_loading": True}
+    found = [{"type": "tool_reference", "tool_name": "clock"}]
+    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "clock"}}
     history = [
         {"role": "user", "content": [text("Rain?")]},
         {"role": "system", "content": [text("On Linux.")]},
@@ -139,7 +140,7 @@ def test_claude_codes_turns_each_begin_with_the_one_before(agent):
                 text("Be brief."),
             ],
             messages=history,
-            tools=[{**ANTHROPIC_TOOLS[0], "defer_loading": True}],
+            tools=[*ANTHROPIC_TOOLS, clock] if turn else ANTHROPIC_TOOLS,
             thinking={"type": "adaptive", "display": "omitted"},
             context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
             output_config={"effort": "high"},
@@ -156,8 +157,8 @@ def test_claude_codes_turns_each_begin_with_the_one_before(agent):
     for earlier, later in pairwise(jobs):
         assert earlier.lasting_tokens < later.lasting_tokens
         assert later.prompt[: earlier.lasting_tokens] == earlier.prompt[: earlier.lasting_tokens]
-    for words in ("Be brief.", "On Linux.", "Reminder 1.", "`weather` is now available"):
-        assert words in agent.last_prompt()
+    for words in ("Be brief.", "On Linux.", "Reminder 1.", "Tells the time."):
+        assert agent.last_prompt().count(words) == 1
 
 
 def test_system_turns_may_bring_a_tool_or_last_for_one_turn(agent):
