@@ -11,10 +11,12 @@ import pytest
 
 from ekiden.config.schema import Config
 from ekiden.core.errors import EkidenError
+from ekiden.core.request import Sampling, token_array
 from ekiden.rpc.draining import workers_behind
 from ekiden.worker.command import Options, run_worker
 from ekidenctl.parts import PARTS
-from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from router.generation import Job
+from tests.support.checkpoints import STOP_TOKENS, VOCAB_SIZE, write_checkpoint
 from tests.support.local_cluster import LocalCluster, eventually
 from tests.support.processes import Deployment, are_idle, free_port, wait_for
 from tests.support.references import tiny_reference
@@ -56,7 +58,7 @@ async def routed(group, *roles, runners=None):
     cluster = LocalCluster(VOCAB_SIZE, timeout_s=30)
     try:
         for name, runner in (runners or {}).items():
-            await cluster.add(name, runner)
+            await cluster.add(name, runner, tokenizer=group.config["model"])
         ports = Config(port=group.config["port"]).port_by_hand
         cluster.addresses.update({role: f"127.0.0.1:{ports(role)}" for role in roles})
         await cluster.connected()
@@ -110,6 +112,19 @@ def test_a_storm_of_conversations_crosses_both_ways_amid_steps_and_cancellations
 
     asyncio.run(run())
     assert "recomputed" not in group.log()
+
+
+def test_a_follower_draws_as_its_leader_does_under_a_grammar_and_penalties(group):
+    sampling = Sampling(1, seed=3, frequency_penalty=2, repetition_penalty=1.5, logit_bias=((70, 4),))
+    job = Job(token_array(TEXT[:20]), 20, sampling, STOP_TOKENS, grammar="start: /[a-f]{16}/")
+
+    async def run(*roles, runner=None):
+        async with routed(group, *roles, runners=runner and {"decode-0": runner}) as cluster:
+            tokens, last = await cluster.finish(cluster.router.generate(job))
+            assert last.finish == "stop"
+            return tokens
+
+    assert asyncio.run(run("prefill")) == asyncio.run(run(runner=group.other_layout))
 
 
 def test_every_socket_is_on_loopback(group):
