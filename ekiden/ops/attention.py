@@ -1,6 +1,6 @@
 """Paged, ragged, causal attention: one signature, and the choice of the form behind it."""
 
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -54,18 +54,3 @@ def cacheable(keys: jax.Array, values: jax.Array, dtype: str) -> tuple[jax.Array
     finite, most = jnp.isfinite(values), float(jnp.finfo(dtype).max)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     return jnp.clip(keys, -most, most).astype(dtype), jnp.clip(values, -most, most).astype(dtype)
-
-
-def choose_attention(device_kind: str, kernels: Any, layout: CacheLayout) -> Attention[Any]:
-    from ekiden.ops.choice import OpSizes, choose_ops
-
-    form = type(choose_ops(device_kind, kernels, OpSizes(layout, 1, layout.dtype)).attention)
-
-    class Numbers(form):
-        def to_frame(self, pages):
-            return jax.lax.bitcast_convert_type(super().to_frame(pages), layout.dtype)
-
-        def from_frame(self, frame):
-            return jax.lax.bitcast_convert_type(super().from_frame(frame), layout.dtype)
-
-    return Numbers(layout)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 
 class Batch(NamedTuple):
@@ -18,9 +19,23 @@ class Batch(NamedTuple):
     page_table: jax.Array  # [S, pages of max_context]; unused entries are 0, which is a real page
     decodes: jax.Array  # [], how many leading spans are one token long
     spans: jax.Array  # [], how many spans are real
-    slots: jax.Array = None  # [S], of recurrent state, on this device; padding spans' are not used
+    slots: jax.Array  # [S], of this device's recurrent state; past the last for padding
+    # A longer span may also leave, in a spare slot, the state that it has after its first `cuts` tokens.
+    cuts: jax.Array  # [S], 0 for none, else below the span's length
+    spare_slots: jax.Array  # [S]
 
     @property
     def decodes_only(self) -> bool:
         """Known while tracing: a program that takes no longer spans gives one array for both counts."""
         return self.decodes is self.spans
+
+    def clipped(self, first: jax.Array, end: jax.Array) -> "Batch":
+        """Only those rows, once the earlier ones have been computed. Spans outside them are left empty."""
+        return self._replace(
+            kv_lens=self.kv_lens - jnp.diff(jnp.maximum(self.cu_q_lens, end)),
+            cu_q_lens=jnp.clip(self.cu_q_lens, first, end),
+        )
+
+    def owners(self) -> jax.Array:
+        """[T], each token's span. Padding tokens get the last."""
+        return jnp.sum(jnp.arange(self.positions.size)[:, None] >= self.cu_q_lens[None, 1:-1], axis=1)

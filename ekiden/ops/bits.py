@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from ekiden.ops.platform import on_cpu
+
 
 def stored_dtype(dtype: DTypeLike) -> str:
     """What an XLA form keeps numbers of `dtype` in, where it updates them in place."""
@@ -32,4 +34,9 @@ def store(numbers: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 def load(stored: jax.Array, dtype: DTypeLike) -> jax.Array:
     """In float32. The inverse of `store`."""
-    return reinterpret(stored, dtype).astype(jnp.float32)
+    if jnp.dtype(dtype) != jnp.float8_e4m3fn or not on_cpu():
+        return reinterpret(stored, dtype).astype(jnp.float32)
+    # A CPU widens float16 in one instruction. In float16's places, these bits are the number over 256.
+    placed = (reinterpret(stored, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    small = reinterpret(placed, jnp.float16).astype(jnp.float32)
+    return jnp.where(jnp.abs(small) > 448 / 256, jnp.nan, small * 256)

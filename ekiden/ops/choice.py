@@ -1,5 +1,6 @@
 """The form of each hot op, chosen once: a kernel where the chip has one, and plain XLA elsewhere."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from ekiden.ops.experts import Experts, ExpertSizes
 from ekiden.ops.xla_attention import XlaAttention
 from ekiden.ops.xla_delta_rule import XlaDeltaRule
 from ekiden.ops.xla_experts import XlaExperts
+
+_LANES = 128  # the delta rule's kernel takes heads in whole lanes
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +51,21 @@ def choose_ops(device_kind: str, kernels: Kernels, sizes: OpSizes) -> Ops:
         return xla_ops(sizes)
     try:
         from ekiden.ops.tpu_attention import TpuAttention
+        from ekiden.ops.tpu_delta_rule import TpuDeltaRule
+        from ekiden.ops.tpu_experts import TpuExperts
     except ImportError as error:
         raise EkidenError(
             f"The TPU kernels could not be imported ({error}). "
             "Install `ekiden[tpu]` on Python 3.12 or later, or set `kernels: xla`."
         ) from error
-    plain = xla_ops(sizes)
-    return Ops(sizes, TpuAttention(sizes.layout), plain.delta_rule, plain.experts)
+    plain, state = xla_ops(sizes), sizes.layout.state
+    delta_rule = plain.delta_rule
+    if state and state.key_dim % _LANES == state.value_dim % _LANES == 0 and _generation(device_kind) >= 6:
+        delta_rule = TpuDeltaRule(state)
+    experts = TpuExperts(sizes.experts) if sizes.experts else None
+    return Ops(sizes, TpuAttention(sizes.layout), delta_rule, experts)
+
+
+def _generation(device_kind: str) -> int:
+    """JAX's names run "TPU v5 lite", "TPU v6 lite", "TPU7x"."""
+    return int(re.findall(r"\d+", device_kind)[0])

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ekiden.ops.xla_decode import pick
+
 _LEAST_LOG_DECAY = -30.0  # leaves nothing that float32 can see, and keeps a chunk's sums small and exact
 
 _product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+# Computes an array before its use. Fused into its users, a CPU would compute it a number at a time.
+_whole = lax.optimization_barrier
 
 
 class Tokens(NamedTuple):
@@ -19,6 +23,9 @@ class Tokens(NamedTuple):
     beta: jax.Array  # [C, value_heads]
     log_decay: jax.Array  # [C, value_heads]
 
+    def at(self, rows: jax.Array) -> "Tokens":
+        return Tokens._make(pick(part, rows) for part in self)
+
     def only(self, real: jax.Array) -> "Tokens":
         """With zeros for the other tokens, which then leave the matrices as they are."""
         return Tokens._make(jnp.where(real.reshape(-1, *[1] * (part.ndim - 1)), part, 0) for part in self)
@@ -26,15 +33,17 @@ class Tokens(NamedTuple):
     def by_head(self) -> "Tokens":
         """Each field as [value_heads, C, ...]."""
         heads = self.values.shape[1]
-        return Tokens._make(jnp.repeat(part.swapaxes(0, 1), heads // part.shape[1], axis=0) for part in self)
+        return _whole(
+            Tokens._make(jnp.repeat(part.swapaxes(0, 1), heads // part.shape[1], 0) for part in self)
+        )
 
 
 def take_token(token: Tokens, matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The output, [value_heads, value_dim], and the new matrices. Both come from one read of the old."""
     queries, keys, values, beta, log_decay = token.by_head()
-    decay = jnp.exp(log_decay)[..., None]
+    decay = _whole(jnp.exp(log_decay)[..., None])
     by_query, by_key = jnp.split(_product(jnp.concatenate([queries, keys], 1), matrices) * decay, 2, axis=1)
-    written = beta[..., None] * (values - by_key)
+    written = _whole(beta[..., None] * (values - by_key))
     out = by_query + (queries * keys).sum(-1, keepdims=True) * written
     return out[:, 0], matrices * decay + keys.mT * written
 
@@ -49,14 +58,14 @@ def take_chunk(chunk: Tokens, matrices: jax.Array) -> tuple[jax.Array, jax.Array
     beta, causal = beta[..., None], jnp.tri(queries.shape[1], dtype=bool)[None]
     since_start = jnp.cumsum(jnp.maximum(log_decay, _LEAST_LOG_DECAY), axis=1)[..., None]
     between = jnp.exp(jnp.where(causal, since_start - since_start.mT, -jnp.inf))
-    decay = jnp.exp(since_start)
+    decay, columns = _whole((jnp.exp(since_start), keys.mT))
 
     both = jnp.concatenate([queries, keys], 1)
     by_query, by_key = jnp.split(_product(both, matrices), 2, axis=1)
-    scores, overlaps = jnp.split(_product(both, keys.mT), 2, axis=1)
+    scores, overlaps = jnp.split(_product(both, columns), 2, axis=1)
     written = _product(_invert(beta * overlaps * between), beta * (values - by_key * decay))
     out = by_query * decay + _product(scores * between, written)
-    return out.swapaxes(0, 1), matrices * decay[:, -1:] + _product(keys.mT * between[:, -1:], written)
+    return out.swapaxes(0, 1), matrices * decay[:, -1:] + _product(columns * between[:, -1:], written)
 
 
 def _invert(lower: jax.Array) -> jax.Array:

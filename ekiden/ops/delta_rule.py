@@ -52,7 +52,8 @@ class DeltaRule(Protocol):
         """The output, [T, value_heads, value_dim] in the inputs' type, and the state after the spans.
 
         A span at position 0 starts from zeros, whatever its slot holds. Other slots keep their bits.
-        The arithmetic is float32. The output of a padding token may be anything.
+        Spans with cuts also fill their spare slots. The arithmetic is float32.
+        The output of a padding token may be anything.
         """
 
     def to_frame(self, state: State[jax.Array]) -> State[jax.Array]:

@@ -1,5 +1,6 @@
 """A layer of experts, as sorted, grouped products: each token passes through its chosen experts only."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ekiden.ops.matmul import Matrix
+from ekiden.ops.xla_decode import pick
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +18,12 @@ class ExpertSizes:
     per_token: int
     hidden: int
     width: int  # of this device's share of an expert
-    dtype: str  # of the matrices: the activations', float8_e4m3fn or int8
+    dtype: str  # of the matrices: the activations', bfloat16, float8_e4m3fn or int8
     block_rows: int | None = None  # of an 8-bit matrix that share a scale; None for all of them
+
+    def rows_an_expert(self, tokens: int) -> float:
+        """On average."""
+        return tokens * self.per_token / self.total
 
 
 class Choices(NamedTuple):
@@ -41,11 +47,38 @@ class Experts(Protocol):
         """
 
 
-def sort_choices(choices: Choices, experts: int) -> tuple[jax.Array, jax.Array]:
-    """The places in the flattened choices, by expert with other devices' last, and each expert's count."""
-    flat = choices.experts.reshape(-1)
+class Rows(NamedTuple):
+    """A row for each choice, sorted by expert. Those for other devices come last."""
+
+    tokens: jax.Array  # [T * per_token]
+    weights: jax.Array  # [T * per_token]
+    edges: jax.Array  # [local + 1], where each expert's rows start, and where the last one's end
+
+    def add(
+        self,
+        total: jax.Array,
+        x: jax.Array,
+        places: jax.Array,
+        end: jax.Array,
+        apply: Callable[[jax.Array], jax.Array],
+    ) -> jax.Array:
+        """Pass the rows at `places` through `apply`, and add those before `end` to their tokens' totals."""
+        tokens = pick(self.tokens, places)
+        out = apply(pick(x, tokens)) * pick(self.weights, places)[:, None]
+        targets = jnp.where(places < end, tokens, len(total))
+        return total.at[targets].add(out, mode="drop", wrap_negative_indices=False)
+
+
+def sort_rows(choices: Choices, down: Matrix) -> Rows:
+    experts, flat = len(jax.tree.leaves(down)[0]), choices.experts.reshape(-1)
     groups = jnp.where((flat >= 0) & (flat < experts), flat, experts)
-    return jnp.argsort(groups), jnp.zeros(experts, jnp.int32).at[groups].add(1, mode="drop")
+    counts = jnp.zeros(experts, jnp.int32).at[groups].add(1, mode="drop")
+    order = jnp.argsort(groups)
+    return Rows(
+        tokens=order // choices.experts.shape[1],
+        weights=pick(choices.weights.reshape(-1), order).astype(jnp.float32),
+        edges=jnp.cumulative_sum(counts, include_initial=True),
+    )
 
 
 def gated(gate_up: jax.Array) -> jax.Array:

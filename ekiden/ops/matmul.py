@@ -5,39 +5,39 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
+from ekiden.ops.bits import load
+from ekiden.ops.platform import on_cpu
+
 _CPU_SLABS = 4
+_FEW_ROWS = 4  # up to here, a CPU does better to widen a weight again for each row than to store it wide
 
 Leaf = TypeVar("Leaf")
 
 
 class Scaled(NamedTuple, Generic[Leaf]):
-    """An 8-bit matrix. Its rows form equal blocks, each with a scale for every column."""
+    """An 8-bit matrix. Its inputs form equal blocks, each with a scale for every output."""
 
     values: Leaf  # [..., in, out], float8_e4m3fn or int8
     scales: Leaf  # [..., blocks, out], float32
 
 
+class ScaledRows(NamedTuple, Generic[Leaf]):
+    """The same, transposed. Dense layers want this, since a CPU then sums each output in registers."""
+
+    values: Leaf  # [out, in]
+    scales: Leaf  # [out, blocks]
+
+
 Matrix: TypeAlias = jax.Array | Scaled[jax.Array]
 
 
-def on_cpu() -> bool:
-    """Whether the code being traced is for a CPU. A mesh says so, even one of chips that are not here."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return bool((device.platform if device else jax.default_backend()) == "cpu")
-
-
-def widen(matrix: Scaled[jax.Array], dtype: DTypeLike) -> jax.Array:
-    values, scales = matrix
-    blocks = values.reshape(*scales.shape[:-1], -1, scales.shape[-1]).astype(jnp.float32)
-    return (blocks * scales[..., None, :]).astype(dtype).reshape(values.shape)
-
-
-def matmul(x: jax.Array, kernel: Matrix, dtype: DTypeLike) -> jax.Array:
+def matmul(x: jax.Array, kernel: jax.Array | ScaledRows[jax.Array], dtype: DTypeLike) -> jax.Array:
     """[rows, in] by [in, out]."""
-    if isinstance(kernel, Scaled):
-        kernel = widen(kernel, x.dtype)
+    if isinstance(kernel, ScaledRows):
+        return _scaled_matmul(x, kernel).astype(dtype)
     if len(x) > 1 or not on_cpu():
         return jnp.matmul(x, kernel, preferred_element_type=dtype)
     # One row is bound by memory, and XLA runs it on one core. A batch of slabs runs on several.
@@ -51,3 +51,15 @@ def matmul(x: jax.Array, kernel: Matrix, dtype: DTypeLike) -> jax.Array:
 def narrow_matmul(x: jax.Array, narrow: jax.Array) -> jax.Array:
     """A float32 row by [out, in] bfloat16, on a CPU. Each weight is widened in a register, on its way in."""
     return (x * narrow.astype(x.dtype)).sum(-1)[None]
+
+
+def _scaled_matmul(x: jax.Array, kernel: ScaledRows[jax.Array]) -> jax.Array:
+    values, scales = kernel
+    blocks = load(values, values.dtype).reshape(*scales.shape, -1)
+    if on_cpu() and len(x) <= _FEW_ROWS:
+        terms = blocks[:, None] * x.astype(jnp.float32).reshape(1, len(x), *blocks.shape[1:])
+        return (terms.sum(-1) * scales[:, None]).sum(-1).T
+    wide = (blocks * scales[..., None]).astype(x.dtype).reshape(values.shape)
+    if on_cpu():  # Eigen is several times slower if it has to transpose the weights itself
+        return jnp.matmul(wide, lax.optimization_barrier(x.T), preferred_element_type=jnp.float32).T
+    return jnp.matmul(x, wide.T, preferred_element_type=jnp.float32)

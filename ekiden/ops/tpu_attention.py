@@ -5,6 +5,7 @@ lists them in a schedule before it starts. It checks neither that the schedule h
 that its buffers fit the chip, so this call site sees to both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from ekiden.core.layout import CacheLayout
 from ekiden.ops.attention import cacheable
 from ekiden.ops.batch import Batch
 from ekiden.ops.bits import reinterpret, to_bits
+from ekiden.ops.xla_decode import pick
 
 _LANES = 128
 _MIN_PAGE_SIZE = 128  # a tile lists its pages in scalar memory, which smaller ones would overfill
@@ -28,14 +30,10 @@ _BLOCK_BUFFER_BYTES = 32 << 20  # half the vector memory of a v7 core, which has
 
 
 class Calls(NamedTuple):
-    """A batch as C calls of the kernel, G spans to each. Only very long contexts need more than one."""
+    """A batch as calls of the kernel, each with a run of rows. Only very long contexts need several."""
 
-    needed: jax.Array  # [], how many hold a real span
-    first_rows: jax.Array  # [C]
-    kv_lens: jax.Array  # [C, G]
-    page_indices: jax.Array  # [C, G * pages of max_context]
-    cu_q_lens: jax.Array  # [C, G + 1], counted from the call's first row
-    distribution: jax.Array  # [C, 3], where the one-token spans end (twice), and where all do
+    batch: Batch
+    edges: jax.Array  # [most calls + 1]; calls that are not needed start at the end of the real rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,52 +77,56 @@ class TpuAttention:
         return reinterpret(jnp.pad(used, padding).reshape(shape), self.pool_dtype)
 
     def prepare(self, batch: Batch) -> Calls:
-        width = self._spans_a_call(batch)
-        firsts = jnp.arange(0, batch.kv_lens.size, width)[:, None]
-        edges = firsts + jnp.arange(width + 1)[None]
-        cu_q_lens = batch.cu_q_lens.at[edges].get(mode="clip")
-        ends = jnp.stack([batch.decodes, batch.decodes, batch.spans])
-        return Calls(
-            needed=-(-batch.spans // width),
-            first_rows=cu_q_lens[:, 0],
-            kv_lens=batch.kv_lens.at[edges[:, :-1]].get(mode="fill", fill_value=0),
-            page_indices=batch.page_table.at[edges[:, :-1]].get(mode="clip").reshape(len(firsts), -1),
-            cu_q_lens=cu_q_lens - cu_q_lens[:, :1],
-            distribution=jnp.clip(ends[None] - firsts, 0, width),
-        )
+        """A call takes rows of tiles until the longest one could overfill its schedule."""
+        tokens, (spans, table_pages) = batch.positions.size, batch.page_table.shape
+        most_blocks = -(-table_pages * self.layout.page_size // self._block_tokens)
+        if (room := _SCHEDULE_TILES - most_blocks + 1) < most_blocks:
+            raise EkidenError(
+                f"The TPU attention kernel cannot take a context of {table_pages * self.layout.page_size} "
+                "tokens. Lower max_context, or set `kernels: xla`."
+            )
+        calls = -(-min(tokens, spans + tokens // _TILE_QUERIES) * most_blocks // room)
+        rows, owners, total = jnp.arange(tokens), batch.owners(), batch.cu_q_lens[-1]
+        opens_tiles = (rows < total) & ((rows - batch.cu_q_lens[owners]) % _TILE_QUERIES == 0)
+        tiles = jnp.where(opens_tiles, -(-batch.kv_lens[owners] // self._block_tokens), 0)
+        past = (jnp.cumsum(tiles) - tiles)[None] >= room * jnp.arange(calls + 1)[:, None]
+        return Calls(batch, jnp.where(past & opens_tiles[None], rows[None], total).min(axis=1))
 
     def attend(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, pool: jax.Array, plan: Calls
     ) -> tuple[jax.Array, jax.Array]:
         """A padding token's output is its query. The kernel reads no token past a span's end."""
-        inputs = (queries, *cacheable(keys, values, self.layout.dtype))
-        # The form was chosen by the mesh's chip. tokamax would ask this process's default device.
-        kernel = BatchedRpa(self.kernel_config, bypass_device_check=True)
+        inputs, (batch, edges) = (queries, *cacheable(keys, values, self.layout.dtype)), plan
 
-        def call(index: jax.Array | int, pool: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-            out, pool = kernel(
-                *inputs,
-                pool,
-                kv_lens=plan.kv_lens[index],
-                page_indices=plan.page_indices[index],
-                cu_q_lens=plan.cu_q_lens[index],
-                distribution=plan.distribution[index],
-                # A sink of -inf weighs nothing, but makes the kernel reset its sums between long
-                # spans. Without one it multiplies them by zero, which hands a NaN on.
-                attention_sink=jnp.full(queries.shape[1], -jnp.inf, jnp.float32),
-                sm_scale=self.layout.head_dim**-0.5,
-            )
-            return out, pool
-
-        def call_in_turn(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            (earlier, pool), first = state, plan.first_rows[index]
-            out, pool = call(index, pool, *(jnp.roll(rows, -first, axis=0) for rows in inputs))
+        def call_next(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            (earlier, pool), first = state, edges[index]
+            moved = [jnp.roll(rows, -first, axis=0) for rows in inputs]
+            out, pool = self._call(moved, pool, _part(batch, first, edges[index + 1]))
             done = jnp.arange(len(queries))[:, None, None] < first
             return jnp.where(done, earlier, jnp.roll(out, first, axis=0)), pool
 
-        if len(plan.first_rows) == 1:
-            return call(0, pool, *inputs)
-        out, pool = lax.fori_loop(0, plan.needed, call_in_turn, (queries, pool))
+        if len(edges) == 2:
+            return self._call(inputs, pool, batch)
+        state = self._call(inputs, pool, _part(batch, edges[0], edges[1]))
+        state = lax.fori_loop(1, jnp.sum(edges < edges[-1]), call_next, state)
+        return state
+
+    def _call(
+        self, inputs: Sequence[jax.Array], pool: jax.Array, batch: Batch
+    ) -> tuple[jax.Array, jax.Array]:
+        # The form was chosen by the mesh's chip. tokamax would ask this process's default device.
+        out, pool = BatchedRpa(self.kernel_config, bypass_device_check=True)(
+            *inputs,
+            pool,
+            kv_lens=batch.kv_lens,
+            page_indices=batch.page_table.reshape(-1),
+            cu_q_lens=batch.cu_q_lens,
+            distribution=jnp.stack([batch.decodes, batch.decodes, batch.spans]),
+            # A sink of -inf weighs nothing, but makes the kernel reset its sums between long
+            # spans. Without one it multiplies them by zero, which hands a NaN on.
+            attention_sink=jnp.full(inputs[0].shape[1], -jnp.inf, jnp.float32),
+            sm_scale=self.layout.head_dim**-0.5,
+        )
         return out, pool
 
     @property
@@ -150,16 +152,16 @@ class TpuAttention:
         whole_lanes = self.layout.head_dim % _LANES == 0
         return self.layout.head_dim // _LANES if whole_lanes and self.layout.frame_dtype == "uint8" else 1
 
-    def _spans_a_call(self, batch: Batch) -> int:
-        """As many as fit a schedule even if each has the longest context, as a shared prefix allows."""
-        spans, table_pages = batch.page_table.shape
-        blocks = -(-table_pages * self.layout.page_size // self._block_tokens)
-        # Each span starts one row of tiles, and all of them together fill only so many more.
-        fitting = _SCHEDULE_TILES // blocks - batch.positions.size // _TILE_QUERIES
-        if fitting < 1:
-            raise EkidenError(
-                f"The TPU attention kernel cannot take {batch.positions.size} tokens a step in a context of "
-                f"{table_pages * self.layout.page_size}. Lower max_step_tokens or max_context, or set "
-                "`kernels: xla`."
-            )
-        return min(spans, fitting)
+
+def _part(batch: Batch, first: jax.Array, end: jax.Array) -> Batch:
+    """Some rows and their spans, moved to the front."""
+    skipped, clipped = jnp.sum(batch.cu_q_lens[1:] <= first), batch.clipped(first, end)
+    spans = jnp.maximum(jnp.sum(batch.cu_q_lens[:-1] < end) - skipped, 0)
+    numbers = skipped + jnp.arange(batch.kv_lens.size + 1)
+    return batch._replace(
+        kv_lens=jnp.where(numbers[:-1] < skipped + spans, pick(clipped.kv_lens, numbers[:-1]), 0),
+        cu_q_lens=pick(clipped.cu_q_lens, numbers) - first,
+        page_table=pick(batch.page_table, numbers[:-1]),
+        decodes=jnp.clip(batch.decodes - skipped, 0, spans),
+        spans=spans,
+    )

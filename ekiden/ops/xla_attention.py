@@ -53,8 +53,7 @@ class XlaAttention:
     def prepare(self, batch: Batch) -> XlaPlan:
         kv_heads, page_size = self.layout.kv_heads, self.layout.page_size
         tokens = jnp.arange(batch.positions.size)
-        owners = jnp.sum(tokens[:, None] >= batch.cu_q_lens[None, 1:-1], axis=1)
-        pages = batch.page_table[owners, batch.positions // page_size]
+        pages = batch.page_table[batch.owners(), batch.positions // page_size]
         rows = self._rows(pages, batch.positions % page_size)
         return XlaPlan(
             prefills=None if batch.decodes_only else batch,

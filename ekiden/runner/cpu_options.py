@@ -26,5 +26,6 @@ def for_step(tokens: int, dtype: str, plain: bool) -> Options:
         "xla_backend_optimization_level": 3,  # unrolls the sum over a strip, which gains far more
         "xla_cpu_experimental_ynn_fusion_type": "" if by_eigen else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         # The second would take the loop over strips for a small one, and run it on one thread.
-        "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
+        # The third, in JAX 0.10, drops barriers before they can keep a loop simple enough to vectorise.
+        "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting,cse_barrier_expander",
     }

@@ -5,41 +5,48 @@ import numpy as np
 import pytest
 
 from ekiden.core.layout import CacheLayout
-from ekiden.ops.batch import Batch
+from ekiden.ops.checks.attention import attention_trial
 from ekiden.ops.xla_attention import XlaAttention
+from tests.support.ops import FP8, assert_agree, temporary_bytes
 
-TOKENS, SPANS, KV_HEADS, GROUP, HEAD_DIM, CONTEXT = 400, 6, 2, 3, 8, 1500
-
-
-def dense(queries, keys, values):
-    keys, values = (np.repeat(array, GROUP, axis=1) for array in (keys, values))
-    scores = np.einsum("qhd,khd->hqk", queries, keys) / np.sqrt(HEAD_DIM)
-    weights = np.exp(scores) * np.tri(len(queries), len(keys), len(keys) - len(queries))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
+SPANS = [(1499, 1), (0, 1), (512, 1), (441, 259), (0, 130)]
 
 
-@pytest.mark.parametrize("page_size", [5, 16, 256])
-def test_a_ragged_batch_matches_dense_attention(page_size):
-    random = np.random.default_rng(page_size)
-    layout = CacheLayout(1, KV_HEADS, HEAD_DIM, page_size, "float32")
-    attention = XlaAttention(layout)
-    lengths, kv_lens = [1, 1, 1, 259, 130, 0], [CONTEXT, 1, 513, 700, 130, 0]
-    table = random.permutation(SPANS * layout.pages_for(CONTEXT)).reshape(SPANS, -1)
-    frame = np.full((table.size, KV_HEADS, 2, page_size, HEAD_DIM), np.nan, np.float32)
-    queries = random.normal(size=(TOKENS, KV_HEADS * GROUP, HEAD_DIM))
-    new, positions = np.full((TOKENS, KV_HEADS, 2, HEAD_DIM), np.nan), np.zeros(TOKENS, int)
-    edges, expected = np.cumsum([0, *lengths]), []
-    for span in range(SPANS - 1):
-        rows, old = slice(*edges[span : span + 2]), np.arange(kv_lens[span] - lengths[span])
-        context = random.normal(size=(kv_lens[span], KV_HEADS, 2, HEAD_DIM))
-        frame[table[span, old // page_size], :, :, old % page_size] = context[old]
-        new[rows], positions[rows] = context[len(old) :], range(len(old), kv_lens[span])
-        expected.append(dense(queries[rows], context[:, :, 0], context[:, :, 1]))
+@pytest.mark.parametrize(
+    ("page_size", "kv_dtype", "dtype", "tolerance"),
+    [
+        (5, "float32", "float32", 1e-5),
+        (256, "float32", "float32", 1e-5),
+        (16, FP8, "float32", 1e-5),
+        (16, "bfloat16", "bfloat16", 2e-2),
+    ],
+)
+def test_a_ragged_batch_matches_dense_attention_and_other_pages_keep_their_bits(
+    page_size, kv_dtype, dtype, tolerance
+):
+    layout = CacheLayout(1, 2, 8, page_size, kv_dtype)
+    trial = attention_trial(layout, 6, dtype, SPANS, padding=3)
+    assert_agree(trial.run(XlaAttention(layout)), trial.plain(), tolerance)
 
-    @jax.jit
-    def attend(queries, new, frame, batch):
-        pool, plan = attention.from_frame(frame), attention.prepare(batch)
-        return attention.attend(queries, new[:, :, 0], new[:, :, 1], pool, plan)[0]
 
-    out = attend(queries, new, frame, Batch(positions, np.array(kv_lens), edges, table, 3, SPANS - 1))
-    np.testing.assert_allclose(np.asarray(out)[: edges[-1]], np.concatenate(expected), atol=1e-5)
+def test_fp8_saturates_and_a_nan_fails_only_its_own_sequence():
+    layout = CacheLayout(1, 1, 8, 16, FP8)
+    trial = attention_trial(layout, 2, "float32", [(5, 1), (0, 4), (3, 4)], padding=0)
+    trial.keys[0], trial.values[0], trial.values[2] = 1e4, -1e4, np.nan
+    outcome = trial.run(XlaAttention(layout))
+    assert np.flatnonzero(np.isnan(outcome.numbers["output"]).any(axis=(1, 2))).tolist() == [2, 3, 4]
+    first, second = outcome.bits["pages"].view(FP8).astype(float)[trial.batch.page_table[:2, 0], 0]
+    assert first[:, 5].tolist() == [[448] * 8, [-448] * 8]
+    assert np.isfinite(second[1, :4]).all()
+
+
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", FP8])
+def test_a_step_neither_copies_nor_widens_the_pool(kv_dtype):
+    layout = CacheLayout(1, 2, 8, 16, kv_dtype)
+    attention, trial = XlaAttention(layout), attention_trial(layout, 2, "float32", SPANS[1:], padding=0)
+    pool = jax.ShapeDtypeStruct(attention.pool_shape(100_000), attention.pool_dtype)
+
+    def step(pool, batch, *heads):
+        return attention.attend(*heads, pool, attention.prepare(batch))
+
+    assert temporary_bytes(step, pool, trial.batch, trial.queries, trial.keys, trial.values) < pool.size / 10

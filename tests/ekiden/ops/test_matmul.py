@@ -1,0 +1,28 @@
+import jax
+import numpy as np
+import pytest
+
+from ekiden.ops import matmul
+from ekiden.ops.bits import load
+from tests.support.ops import FP8
+
+
+def test_every_fp8_number_is_widened_exactly():
+    bits = np.arange(256, dtype=np.uint8)
+    np.testing.assert_array_equal(
+        jax.jit(load, static_argnums=1)(bits, FP8), bits.view(FP8).astype(np.float32)
+    )
+
+
+@pytest.mark.parametrize(("rows", "cpu"), [(1, True), (3, True), (20, True), (20, False)])
+@pytest.mark.parametrize(("dtype", "blocks"), [(FP8, 3), ("int8", 1)])
+def test_a_scaled_product_matches_that_of_the_widened_matrix(monkeypatch, rows, cpu, dtype, blocks):
+    monkeypatch.setattr(matmul, "on_cpu", lambda: cpu)
+    random = np.random.default_rng(0)
+    x, values = random.normal(size=(rows, 96)), random.uniform(-127, 127, (40, 96)).astype(dtype)
+    scales = random.uniform(1e-3, 1e-2, (40, blocks))
+    found = jax.jit(lambda *operands: matmul.matmul(*operands, "float32"))(
+        x, matmul.ScaledRows(values, scales)
+    )
+    wanted = x @ (values.astype(float) * np.repeat(scales, 96 // blocks, axis=1)).T
+    np.testing.assert_allclose(found, wanted, atol=2e-5)
