@@ -1,10 +1,12 @@
 """Snapshots of recurrent state: where a sequence takes them, and what they are worth.
 
     pages       ■ ■ ■ ■ ■ ■ ■ ■ ■ ■ ■ ■ ■ □
-    snapshots         ▲ fork            ▲ turn
+    snapshots         ▲ fork    △       ▲ turn
 
 Pages can be shared only up to a snapshot, and one takes as much room as thousands of tokens. So a
-sequence takes two at most: where it parts from the prompts before it, and where its next turn will.
+sequence takes one where it parts from the prompts before it, and one where its next turn will.
+A long prompt also takes one each time its length doubles, in case it is preempted or edited: edits
+mostly keep little more than the system prompt. Those on the way are evicted first.
 """
 
 from collections.abc import Sequence
@@ -43,6 +45,10 @@ class Snapshots:
         """Choose the snapshots of a sequence that resumes at `start`, with `cached` tokens' pages here."""
         table.turn = lasting - lasting % self._page_size
         table.marks = {table.turn} if table.turn > start else set()
+        size = self.pages * self._page_size
+        doublings = (size << power for power in range((table.turn // size).bit_length()))
+        table.on_the_way = {at for at in doublings if max(start, cached) + size <= at <= table.turn - size}
+        table.marks |= table.on_the_way
         if cached > start and cached != table.turn:
             saved_pages = (cached - start) // self._page_size
             if self._note(table.boundary(cached)) or saved_pages > max(1, self.pages // _FORK_ODDS):
@@ -64,12 +70,14 @@ class Snapshots:
         """Name the snapshot that the table holds."""
         table.snapshot = table.pool.publish(table.snapshot, self.names(table, length), lasting=lasting)
 
-    def keep(self, table: PageTable, length: int, pages: list[int]) -> None:
+    def keep(self, table: PageTable, length: int, pages: list[int], now: float) -> None:
         """Put a snapshot in the cache, and let go of its pages."""
         pages = table.pool.publish(pages, self.names(table, length))
         appraise([(table.pool, pages)], table.worth)
         table.pool.unpin(pages)
-        if length != table.turn:
+        if length in table.on_the_way:
+            cede([(table.pool, pages)], now)
+        elif length != table.turn:
             self._note(table.boundary(length))
 
     def restored(self, table: PageTable, now: float) -> None:

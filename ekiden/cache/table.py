@@ -29,6 +29,7 @@ class PageTable:
             int
         ] = []  # pages that it holds: to be restored, or for the worker that takes over
         self.marks: set[int] = set()  # where it is to take snapshots
+        self.on_the_way: set[int] = set()  # those of the marks that nothing is known to want
         self.turn = 0  # where the conversation's next turn should resume
 
     @property

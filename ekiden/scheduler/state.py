@@ -30,4 +30,4 @@ def carry_state(snapshots: Snapshots, sequences: list[Sequence], spans: list[Spa
             else:  # for the worker that takes over; it is named once its last token is known
                 table.snapshot, table.state_at = pages, end
     for table, length, pages in marked:
-        snapshots.keep(table, length, pages)
+        snapshots.keep(table, length, pages, now)

@@ -36,8 +36,10 @@ class Traffic:
         return cls(calls, len(calls) / _SAMPLE_S / load)
 
     def prefill_s(self, worker: PaperWorker) -> float:
-        """A worker's time for the average request, with a perfect cache."""
-        prefill_s, step_tokens = worker.costs.step.prefill_s, worker.info.limits.max_step_tokens
+        """A worker's time for the average request, with a perfect cache, and prompts on half its ranks."""
+        costs, step_tokens = worker.costs.step, worker.info.limits.max_step_tokens
+        prefill_s = costs._replace(ranks=min(costs.ranks, 2)).prefill_s
+        step_tokens *= max(1, worker.info.limits.ranks // 2)
         return fmean(
             prefill_s(c.reusable_tokens, c.prompt_tokens - c.reusable_tokens, step_tokens) for c in self.calls
         )

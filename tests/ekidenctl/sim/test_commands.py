@@ -105,7 +105,7 @@ def test_plan_writes_a_config_that_uses_the_chips_and_a_plot(ekiden, tmp_path):
     arguments = ["plan", "--workload", "8k1k", "--chips", "12", *SHORT]
     assert "Wrote plan.yaml and plan.png" in ekiden(*arguments).stdout
     config = load_config(tmp_path / "plan.yaml")
-    assert sum(pool.workers * pool.tensor_parallel for pool in (config.prefill, config.decode)) == 24
+    assert sum(pool.workers * pool.devices for pool in (config.prefill, config.decode)) == 24
     assert (config.prefill.workers, config.slo.tpot_ms) == (1, 10)
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert "plan.yaml exists" in ekiden(*arguments).stderr

@@ -1,4 +1,4 @@
-"""Recurrent state and ranks, through the real router and schedulers. Pages hold 4 tokens, and a snapshot takes 3."""
+"""Recurrent state and ranks, through the real policies. A page holds 4 tokens; a snapshot takes 3 pages."""
 
 import random
 
@@ -38,7 +38,7 @@ def test_after_a_hand_off_the_decode_worker_can_resume_the_next_turn_alone():
 def test_a_branch_point_gets_a_snapshot_that_outlasts_its_conversations():
     cluster, system = hybrid(pages=48), prompt_of(21)
     found = [reused(cluster, system + prompt_of(40, first)) for first in range(1, 9)]
-    assert found == [0, 0, *[20] * 6]
+    assert found == [0, 12, *[20] * 6]  # 12 is on the first one's way
 
 
 def test_a_conversation_s_old_snapshots_go_before_another_s_pages():
@@ -47,6 +47,12 @@ def test_a_conversation_s_old_snapshots_go_before_another_s_pages():
     for length in range(8, 100, 8):  # their twelve snapshots and their pages would fill the pool
         assert reused(cluster, prompt_of(length), lasting_tokens=length) == length - 8
     assert reused(cluster, prompt_of(50, first=1)) == 40
+
+
+def test_an_edit_deep_in_a_long_prompt_resumes_from_a_snapshot_on_the_way():
+    cluster = hybrid(pages=100)
+    reused(cluster, prompt_of(200))
+    assert reused(cluster, [*prompt_of(110), 1, 1]) == 96
 
 
 def test_a_snapshot_comes_back_from_the_host_tier():
