@@ -3,9 +3,12 @@
     python -m benchmarks.long_conversation
 
 An agent with 20 tools reads Python's own source files, some 700 tokens a turn. A real router serves it over
-HTTP from a timed worker whose steps take no time. `router CPU` is all that the router's process spends on
-a turn, from the socket to the reply's end. `reply` is the client's wait, with the worker's own work in it.
-The yardstick is the CPU time of the tokenizer's quickest call on the prompt's finished text.
+HTTP from a timed worker whose steps take no time. The yardstick is the CPU time of the tokenizer's quickest
+call on the prompt's finished text.
+
+    read        by the router's own clock: from the request's first bytes until its tokens go to the policy
+    router CPU  all that the router's process spends on a turn: also hashing, dispatch, the reply and the log
+    reply       the client's wait, with the worker's own work in it
 """
 
 import argparse
@@ -145,11 +148,11 @@ def router_and_worker(folder: Path) -> Iterator[Server]:
             worker.kill()
 
 
-def time_turns(router: Server, path: str, bodies: list[bytes]) -> tuple[float, float]:
-    """The router's mean CPU time for a turn, and the median wait for a reply."""
+def time_turns(router: Server, path: str, bodies: list[bytes]) -> tuple[float, float, float]:
+    """For one turn: the mean time to read it, the router's mean CPU time, and the median wait for a reply."""
     process, waits_s = psutil.Process(router.pid), []
     with closing(HTTPConnection(HOST, router.port, timeout=60)) as connection:
-        cpu_s = sum(process.cpu_times()[:2])
+        read_s, cpu_s = -total_read_s(connection), -sum(process.cpu_times()[:2])
         for body in bodies:
             sent_s = time.perf_counter()
             connection.request("POST", path, body, {"content-type": "application/json"})
@@ -158,7 +161,16 @@ def time_turns(router: Server, path: str, bodies: list[bytes]) -> tuple[float, f
             waits_s.append(time.perf_counter() - sent_s)
             if response.status != 200:
                 raise RuntimeError(f"The router answered {response.status}: {reply!r}")
-    return (sum(process.cpu_times()[:2]) - cpu_s) / len(bodies), statistics.median(waits_s)
+        cpu_s += sum(process.cpu_times()[:2])
+        read_s += total_read_s(connection)
+    return read_s / len(bodies), cpu_s / len(bodies), statistics.median(waits_s)
+
+
+def total_read_s(connection: HTTPConnection) -> float:
+    time.sleep(0.05)  # a request is counted just after its reply is sent
+    connection.request("GET", "/metrics")
+    lines = connection.getresponse().read().decode().splitlines()
+    return sum(float(line.split()[1]) for line in lines if 'stage_seconds_sum{stage="read"}' in line)
 
 
 def time_full_pass(tokenizer: Any, agent: Agent, turns: int) -> tuple[float, int]:
@@ -185,7 +197,8 @@ def main() -> None:
             full_s, tokens = time_full_pass(tokenizer, agent, turns)
             print(f"{describe_machine()}; a timed worker")
             print(f"{tokens:,} tokens in {2 * turns + 1} messages take {1000 * full_s:.0f} ms to tokenise\n")
-            print(f"{'ms, and share of that':24}{'first turn':>12}{'router CPU':>18}{'reply':>18}")
+            columns = "".join(f"{name:>18}" for name in ("read", "router CPU", "reply"))
+            print(f"{'ms, and share of that':24}{'first read':>12}{columns}")
             for path, write in [
                 ("/v1/chat/completions", agent.chat),
                 ("/v1/messages", agent.messages),
@@ -193,7 +206,7 @@ def main() -> None:
             ]:
                 lengths = range(turns - FOLLOW_UPS // 2, turns + FOLLOW_UPS // 2 + 1)
                 first, *later = (json.dumps(write(f"Explain {path}.", length)).encode() for length in lengths)
-                first_s, _ = time_turns(router, path, [first])
+                first_s, *_ = time_turns(router, path, [first])
                 shares = (f"{1000 * s:11.1f} {s / full_s:6.1%}" for s in time_turns(router, path, later))
                 print(f"{path:24}{1000 * first_s:12.0f}{''.join(shares)}", flush=True)
 

@@ -123,6 +123,8 @@ class ModelText:
 def _load_tokenizer(folder: Path) -> "TokenizersBackend":
     # Without this, importing transformers announces that torch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # A long prompt takes one core, and leaves the others to the streams.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from transformers import AutoTokenizer, TokenizersBackend
 
     try:
