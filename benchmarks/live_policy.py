@@ -102,7 +102,8 @@ def routers(
     model: str | None = None,
 ) -> None:
     keys = load_config(config, model=model).model_dump(mode="json", exclude_unset=True)
-    keys |= {"tokenizer": TOKENIZER, "served_name": "timed", "slo": {"ttft_ms": 2000, "tpot_ms": tpot_ms}}
+    keys |= {"runner": "timed", "tokenizer": TOKENIZER, "served_name": "timed"}
+    keys |= {"slo": {"ttft_ms": 2000, "tpot_ms": tpot_ms}}
     keys |= {"prefill": keys["prefill"] | {"workers": 1}, "decode": keys["decode"] | {"workers": WORKERS - 1}}
     options = [
         "--trace",

@@ -71,6 +71,7 @@ class Runner(Protocol):
 
         A mask depends on the token before, which may have been unknown when the plan was submitted.
         There is one for each such span's slot: a bit for each token, lowest first, in whole 32-bit words.
+        A span with guesses has one for each of its draws, end to end.
         """
 
     def read_pages(self, pages: Sequence[int]) -> Frame:

@@ -21,6 +21,8 @@ class Limits:
     max_sequences: int  # of all ranks together; a multiple of `ranks`
     max_step_tokens: int  # of each rank
     ranks: int = 1
+    max_guesses: int = 0  # in one span; 0 turns speculation off
+    head_guesses: int = 0  # the most that the model's own prediction head gives; 0 if it is not used
 
     @property
     def rank_sequences(self) -> int:
@@ -32,10 +34,11 @@ class StepShape(NamedTuple):
 
     tokens: int
     sequences: int
+    verifies: bool = False  # it takes only streams, with or without guesses, and draws after every token
 
     def decodes_only(self, limits: Limits) -> bool:
         """A shape with a token for each sequence takes only one-token spans, if a larger one can exist."""
-        return self.tokens == self.sequences < limits.max_step_tokens
+        return self.tokens == self.sequences < limits.max_step_tokens and not self.verifies
 
 
 class History(NamedTuple):
@@ -69,6 +72,11 @@ class Span(NamedTuple):
     restore: Sequence[int] = ()  # copied to the slot before the plan
     save: Sequence[int] = ()  # copied from it after the plan
     midway: Midway | None = None  # in at most `MAX_MIDWAYS` spans of a rank
+    # How many of `tokens`, all but the first, are guesses. It draws after each token, and keeps the draws
+    # up to the first that is not the next guess. They are those that it would have made one at a time.
+    # Its slot then stands as if it had never seen the rest. It saves no snapshot.
+    guesses: int = 0
+    next_token: int = -1  # after a span that does not sample, for the prediction head
 
 
 def smallest_shape(shapes: Sequence[StepShape], limits: Limits, spans: Sequence[Span]) -> StepShape:
@@ -77,8 +85,11 @@ def smallest_shape(shapes: Sequence[StepShape], limits: Limits, spans: Sequence[
     for span in spans:
         tokens[span.slot // slots] += span.length
         sequences[span.slot // slots] += 1
+    verifies = any(span.guesses for span in spans)
     for shape in shapes:
-        holds = max(tokens) <= shape.tokens and max(sequences) <= shape.sequences
+        holds = (
+            max(tokens) <= shape.tokens and max(sequences) <= shape.sequences and shape.verifies == verifies
+        )
         if holds and (tokens == sequences or not shape.decodes_only(limits)):
             return shape
     raise ValueError(f"No compiled shape holds {max(tokens)} tokens of {max(sequences)} sequences.")
@@ -94,12 +105,15 @@ class StepPlan:
 
     spans: Sequence[Span]
     steps: int = 1
+    # How many tokens the prediction head is to guess after each span's last draw. Pages reach that far.
+    head_guesses: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    # For each span, a token per step, or none if it does not sample.
+    # For each span, a token per step and per right guess, or none if it does not sample.
     # A negative token says that the logits were not finite.
     tokens: Sequence[Sequence[int]]
     # By the index of each span that asks for them, one for each of its tokens.
     logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
+    guesses: Sequence[Sequence[int]] = ()  # the head's, for each span, if the plan asks for any

@@ -612,10 +612,14 @@ class Limits(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    MAX_GUESSES_FIELD_NUMBER: _builtins.int
+    HEAD_GUESSES_FIELD_NUMBER: _builtins.int
     max_context: _builtins.int
     max_sequences: _builtins.int
     max_step_tokens: _builtins.int
     ranks: _builtins.int
+    max_guesses: _builtins.int
+    head_guesses: _builtins.int
     def __init__(
         self,
         *,
@@ -623,10 +627,12 @@ class Limits(_message.Message):
         max_sequences: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         ranks: _builtins.int = ...,
+        max_guesses: _builtins.int = ...,
+        head_guesses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_context", b"max_context", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_guesses", b"head_guesses", "max_context", b"max_context", "max_guesses", b"max_guesses", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ class Constrained(NamedTuple):
     slot: int
     request: Request
     generated: Tokens  # all that follows the prompt
+    guesses: tuple[int, ...] = ()  # each is followed by one more draw
 
 
 class Grammars:

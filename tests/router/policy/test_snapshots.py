@@ -120,7 +120,7 @@ def test_streams_spread_over_ranks_and_a_turn_returns_to_its_own(snapshot_pages)
     for first in range(3):
         cluster.submit(prompt_of(41, first), 20, lasting_tokens=40)
     cluster.run()
-    assert [len(pages) for pages in worker.view.index._ranks] == [15 + snapshot_pages] * 3
+    assert [len(pages) for pages in worker.view.index._ranks] == [15 + 3 * snapshot_pages] * 3
     assert [reused(cluster, prompt_of(50, first)) for first in (2, 0, 1)] == [40] * 3
     assert not worker.pulled_pages
 
