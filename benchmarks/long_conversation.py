@@ -1,4 +1,4 @@
-"""What a follow-up turn of a 100k-token conversation costs the router. Under half a minute.
+"""What a follow-up turn of a 100k-token conversation costs the router. About ten seconds.
 
     python -m benchmarks.long_conversation
 
@@ -19,7 +19,8 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
@@ -115,7 +116,7 @@ class Agent:
 def write_model(folder: Path, template: str) -> Any:
     """SmolLM2 with a long context, and a template that shows tools. Gives its tokenizer."""
     source = fetch(SMOLLM2, weights=False)
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source, model_max_length=2**18)
     tags = ("think", "tool_call", "tool_response")
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
     tokenizer.chat_template = template
@@ -173,15 +174,13 @@ def total_read_s(connection: HTTPConnection) -> float:
     return sum(float(line.split()[1]) for line in lines if 'stage_seconds_sum{stage="read"}' in line)
 
 
-def time_full_pass(tokenizer: Any, agent: Agent, turns: int) -> tuple[float, int]:
+def prompt_text(tokenizer: Any, agent: Agent, turns: int) -> str:
     request = agent.chat("Go on.", turns, encode=dict)
-    text = tokenizer.apply_chat_template(request["messages"], request["tools"], tokenize=False)
-    times_s = []
-    for _ in range(5):
-        began_s = time.process_time()
-        ids = tokenizer.backend_tokenizer.encode_batch_fast([text])[0].ids
-        times_s.append(time.process_time() - began_s)
-    return statistics.median(times_s), len(ids)
+    return str(tokenizer.apply_chat_template(request["messages"], request["tools"], tokenize=False))
+
+
+def cpu_time_s(work: Callable[[], object]) -> float:
+    return statistics.median(timeit.repeat(work, timer=time.process_time, number=1, repeat=5))
 
 
 def main() -> None:
@@ -191,14 +190,19 @@ def main() -> None:
     agent = Agent()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = write_model(Path(folder), template.read_text() if template else TEMPLATES["xml"])
-        few, many = (time_full_pass(tokenizer, agent, turns)[1] for turns in (0, 100))
+        few, many = (len(tokenizer.encode(prompt_text(tokenizer, agent, turns))) for turns in (0, 100))
         turns = round(100 * (PROMPT_TOKENS - few) / (many - few))
         with router_and_worker(Path(folder)) as router:
-            full_s, tokens = time_full_pass(tokenizer, agent, turns)
+            text = prompt_text(tokenizer, agent, turns)
+            usual_s = cpu_time_s(lambda: tokenizer.encode(text))
+            full_s = cpu_time_s(lambda: tokenizer.backend_tokenizer.encode_batch_fast([text])[0].ids)
             print(f"{describe_machine()}; a timed worker")
-            print(f"{tokens:,} tokens in {2 * turns + 1} messages take {1000 * full_s:.0f} ms to tokenise\n")
+            print(f"{len(tokenizer.encode(text)):,} tokens in {2 * turns + 1} messages")
+            print(
+                f"transformers' encode: {1000 * usual_s:.0f} ms; the quickest call: {1000 * full_s:.0f} ms\n"
+            )
             columns = "".join(f"{name:>18}" for name in ("read", "router CPU", "reply"))
-            print(f"{'ms, and share of that':24}{'first read':>12}{columns}")
+            print(f"{'ms; share of quickest':24}{'first read':>12}{columns}")
             for path, write in [
                 ("/v1/chat/completions", agent.chat),
                 ("/v1/messages", agent.messages),
