@@ -10,6 +10,7 @@ import typer
 from ekiden.console import configure_logging, plain_errors, run_until_signalled
 from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 from ekidenctl.bench.command import bench
+from ekidenctl.check.command import check
 from ekidenctl.drain import drain
 from ekidenctl.sim.command import plan, simulate
 from ekidenctl.status.command import status
@@ -76,7 +77,7 @@ def router(config: ConfigFile = None, port: Port = None) -> None:
     run_until_signalled(serve_router(live, partial(resolve, names), stopping), on_sigterm=stopping.set)
 
 
-for command in (status, drain, bench, simulate, plan):
+for command in (status, drain, bench, simulate, plan, check):
     app.command()(command)
 
 

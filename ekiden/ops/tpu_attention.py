@@ -107,9 +107,9 @@ class TpuAttention:
 
         if len(edges) == 2:
             return self._call(inputs, pool, batch)
-        state = self._call(inputs, pool, _part(batch, edges[0], edges[1]))
-        state = lax.fori_loop(1, jnp.sum(edges < edges[-1]), call_next, state)
-        return state
+        start = self._call(inputs, pool, _part(batch, edges[0], edges[1]))
+        out, pool = lax.fori_loop(1, jnp.sum(edges < edges[-1]), call_next, start)
+        return out, pool
 
     def _call(
         self, inputs: Sequence[jax.Array], pool: jax.Array, batch: Batch

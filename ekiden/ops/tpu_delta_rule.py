@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from tokamax.ops.tpu import CausalConv1dGatedDeltaRule
+from tokamax.ops.tpu import CausalConv1dGatedDeltaRule, CausalConv1dGatedDeltaRuleConfig
 
 from ekiden.core.layout import StateLayout
 from ekiden.ops.batch import Batch
@@ -56,7 +56,10 @@ class TpuDeltaRule:
     ) -> Progress:
         layout = self.layout
         # The form was chosen by the mesh's chip. tokamax would ask this process's default device.
-        new, out = CausalConv1dGatedDeltaRule(bypass_device_check=True)(
+        kernel = CausalConv1dGatedDeltaRule(
+            config=CausalConv1dGatedDeltaRuleConfig(), bypass_device_check=True
+        )
+        new, out = kernel(
             *inputs,
             *self._by_head(state),  # tokamax undoes this, and XLA drops both
             conv_weight=weights.convolution.T[:, None],

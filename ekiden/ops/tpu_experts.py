@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from qwix import QArray
-from tokamax.ops.tpu import V2RaggedDot
+from tokamax.ops.tpu import V2RaggedDot, V2RaggedDotConfig
 
 from ekiden.ops.experts import Choices, ExpertSizes, gated, sort_rows
 from ekiden.ops.matmul import Matrix, Scaled
@@ -42,7 +42,7 @@ class TpuExperts:
 
 def _grouped(inputs: jax.Array, matrices: Matrix, counts: jax.Array, gate: str | None = None) -> jax.Array:
     """The kernel widens 8-bit matrices on the chip. It leaves the rows past the last group unwritten."""
-    kernel = V2RaggedDot(bypass_device_check=True)
+    kernel = V2RaggedDot(config=V2RaggedDotConfig(), bypass_device_check=True)
     out: jax.Array = kernel(
         inputs,
         QArray(*matrices) if isinstance(matrices, Scaled) else matrices,

@@ -14,7 +14,8 @@ def convolve(
 ) -> tuple[jax.Array, jax.Array]:
     """The output in float32, and `taps` after the spans.
 
-    x is [T, channels] and `kernel` [reach + 1, channels]. `taps` is [slots, reach, channels], bits of `dtype`.
+    x is [T, channels] and `kernel` [reach + 1, channels].
+    `taps` is [slots, reach, channels], and holds the bits of `dtype`.
     """
     _, reach, channels = taps.shape
     starts, lengths = batch.cu_q_lens[:-1], jnp.diff(batch.cu_q_lens)

@@ -95,8 +95,8 @@ class XlaDeltaRule:
             matrices = matrices.at[slots].set(store(new, self.layout.dtype), mode=mode)
             return out.at[rows].set(own, mode=mode), matrices
 
-        done = lax.fori_loop(0, -(-batch.decodes // width), turn, done)
-        return done
+        out, matrices = lax.fori_loop(0, -(-batch.decodes // width), turn, done)
+        return out, matrices
 
     def _advance_prompt(self, tokens: Tokens, batch: Batch, span: jax.Array, done: _Done) -> _Done:
         """One span, a chunk at a time. Its matrices are rounded for the slot only once, at the end."""

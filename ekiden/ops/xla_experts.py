@@ -61,11 +61,11 @@ class XlaExperts:
                 def take_tile(tile: jax.Array, total: jax.Array) -> jax.Array:
                     return rows.add(total, x, start + tile * height + jnp.arange(height), end, network)
 
-                total = lax.fori_loop(0, -(-(end - start) // height), take_tile, total)
-                return total
+                added: jax.Array = lax.fori_loop(0, -(-(end - start) // height), take_tile, total)
+                return added
 
-            total = lax.fori_loop(0, chosen.sum(), take_expert, total)
-            return total
+            added: jax.Array = lax.fori_loop(0, chosen.sum(), take_expert, total)
+            return added
 
         total = jnp.zeros(x.shape)
         if few:

@@ -58,7 +58,7 @@ def _attention(*config, **options):
     return call
 
 
-def _delta_rule(**options):
+def _delta_rule(config, **options):
     """The kernel takes a first span that starts at any row. The reference form needs it at row 0."""
     reference = tokamax_internals("causal_conv1d_gated_delta_rule.base").CausalConv1dGatedDeltaRule(**options)
 
