@@ -10,11 +10,11 @@ from operator import call, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
 
+from ekiden.config.sizes import FP8
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.sharding import whole_shape
 from ekiden.models.split import Split
@@ -23,6 +23,7 @@ from ekiden.models.weights import Model
 
 _Array: TypeAlias = NDArray[Any]
 
+_LARGEST = {"int8": 127, FP8: 448}
 _MOST_THREADS = 32
 _PIECE_ELEMENTS = 1 << 22
 _STRIP_ROWS = 32  # NumPy transposes so few rows five times as fast as a whole matrix
@@ -62,7 +63,8 @@ class _Loader:
     def load(self, weight: Weight) -> Any:
         local = weight.local(self.split, self.dtype)
         devices = {device: index for index, device in enumerate(self.mesh.devices.flat)}
-        shards, copies, own = {}, [], []
+        copies: list[Callable[[], None]] = []
+        shards, own = {}, []
         for device in self.mesh.local_devices:
             shares = weight.shares(self.split, devices[device])
             if shares not in shards:
@@ -132,8 +134,7 @@ class _Loader:
 
 def _quantise(whole_rows: _Array, part: _Array, dtype: np.dtype[Any]) -> tuple[_Array, _Array]:
     """Each output's scale comes from all its inputs, so the numbers are the same however they are divided."""
-    most = 127 if dtype == np.int8 else float(ml_dtypes.finfo(dtype).max)
     largest = np.abs(whole_rows.astype(np.float32)).max(axis=1, keepdims=True)
-    scales = np.where(largest == 0, 1, largest / most)
+    scales = np.where(largest == 0, 1, largest / _LARGEST[dtype.name])
     scaled = part.astype(np.float32) / scales
     return np.rint(scaled) if dtype == np.int8 else scaled, scales

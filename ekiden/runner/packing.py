@@ -185,9 +185,9 @@ class Packer:
 
 def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
     """Views of the tokens, and then of `Batch`'s fields, but with its two counts as one."""
-    tokens, spans = shape
+    tokens, spans = shape.tokens, shape.sequences
     table_words = len(words) - batch_words(shape, 0)
-    sizes = tokens, tokens, spans, spans + 1, 2, table_words, spans, spans, spans
+    sizes: list[int] = [tokens, tokens, spans, spans + 1, 2, table_words, spans, spans, spans]
     fields: list[Buffer] = [words[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
     fields[5] = fields[5].reshape(spans, -1)
     return fields

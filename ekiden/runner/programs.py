@@ -66,7 +66,7 @@ class Programs:
 
     @cached_property
     def snapshots(self) -> SnapshotPrograms | None:
-        return self.ops.delta_rule and SnapshotPrograms(self.cache, self.ops.delta_rule)
+        return SnapshotPrograms(self.cache, self.ops.delta_rule) if self.ops.delta_rule else None
 
     @property
     def sampling(self) -> SamplingPrograms:

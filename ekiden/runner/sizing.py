@@ -16,6 +16,7 @@ from ekiden.runner.programs import Programs
 
 _CPU_POOL_BYTES = GIB // 2
 _CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the length of its reply
+_CPU_CONTEXT = 32_768  # unless the config asks for more: a CPU takes many minutes over such a prompt
 
 
 def affords_narrow(settings: EngineSettings, checkpoint: Checkpoint, programs: Programs) -> bool:
@@ -38,7 +39,7 @@ def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequen
     weight_bytes = bytes_per_device(programs.weights, programs.split, programs.dtype)
     most_pages = max(0, free_bytes - weight_bytes) // layout.page_bytes
     if programs.platform == "cpu" and settings.kv_cache_gib is None:
-        most_pages = min(most_pages, _cpu_pages(programs))
+        most_pages = min(most_pages, _cpu_pages(settings, programs))
     frames = 2 * layout.frames_in_flight(programs.limits.max_step_tokens, most_pages)  # both ways
     transfer_bytes = frames * layout.frame_sizes[-1] * layout.page_bytes
     return Budget(free_bytes, weight_bytes, transfer_bytes, cache.page_bytes, cache.state_bytes)
@@ -60,7 +61,7 @@ def fit_pool(settings: EngineSettings, programs: Programs, budget: Budget) -> Pr
     else:
         pages = max(budget.most_pages, least)
         if programs.platform == "cpu":
-            pages = min(pages, _cpu_pages(programs))
+            pages = min(pages, _cpu_pages(settings, programs))
     budget.require(pages)
     max_context = min(limits.max_context, (pages - _spare_pages(layout)) * layout.page_size)
     if (pages, max_context) == (programs.pages, limits.max_context):
@@ -76,13 +77,15 @@ def host_pages(settings: EngineSettings, programs: Programs) -> int:
     return host_limit_bytes() // 2 // settings.engines_on_host // programs.layout.page_bytes
 
 
-def _cpu_pages(programs: Programs) -> int:
+def _cpu_pages(settings: EngineSettings, programs: Programs) -> int:
     """A CPU's memory is shared with whatever else runs there, so its pool does not take all of it.
 
     A rank's holds at least one full context, and at most two for each sequence: one running, one cached.
     """
     layout, limits = programs.layout, programs.limits
-    context = layout.pages_for(limits.max_context) + _spare_pages(layout)
+    context = layout.pages_for(settings.max_context or min(limits.max_context, _CPU_CONTEXT)) + _spare_pages(
+        layout
+    )
     pool_bytes = _CPU_POOL_BYTES if programs.decodes else _CPU_PROMPT_POOL_BYTES
     return min(
         max(pool_bytes // layout.page_bytes // limits.ranks, context), 2 * context * limits.rank_sequences

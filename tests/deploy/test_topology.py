@@ -65,7 +65,8 @@ def test_the_chart_accepts_and_shapes_each_size_as_the_controller_does(tmp_path)
 
 
 def test_each_group_of_workers_finds_pods_of_its_shape_and_enough_of_them(tmp_path):
-    pools = [{"workers": workers, "tensor_parallel": size} for workers in (1, 2, 6) for size in (1, 2, 4, 16)]
+    layouts = [{}, {"data_parallel": 2}, {"tensor_parallel": 4}, {"tensor_parallel": 8, "data_parallel": 2}]
+    pools = [{"workers": workers, **layout} for workers in (1, 2, 6) for layout in layouts]
     configs = [
         {"hardware": hardware, "kv_transfer": transfer, "prefill": prefill, "decode": decode}
         for hardware, transfer, prefill, decode in product(HARDWARE, ["grpc", "ici"], pools, pools)

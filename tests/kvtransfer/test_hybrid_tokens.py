@@ -1,6 +1,7 @@
 """A hybrid with experts, behind real workers of different layouts, against transformers' tokens."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from ekiden.core.request import Sampling, token_array
 from ekiden.runner.compiler import count_compilations
 from router.generation import Job
 from tests.support.checkpoints import write_checkpoint
+from tests.support.local_cluster import local_cluster
 from tests.support.references import tiny_reference
 from tests.support.runners import small_runner
 from tests.support.transport_pair import KINDS, OWN_DEVICES, pair
@@ -49,3 +51,18 @@ def test_a_hand_off_and_later_turns_give_the_reference_tokens(runners, kind, pre
             assert count_compilations() == compilations
 
     asyncio.run(run())
+
+
+def test_a_stream_that_is_preempted_gives_the_tokens_of_one_that_is_not(runners, monkeypatch):
+    runner, submit, plans = runners[2], runners[2].submit, []
+    monkeypatch.setattr(runner, "_info", replace(runner.info, pages=29))  # each stream comes to need 16
+    monkeypatch.setattr(runner, "submit", lambda plan: plans.append(plan) or submit(plan))
+
+    async def run():
+        async with local_cluster({"decode-0": runner}) as cluster:
+            return await asyncio.gather(*(cluster.complete(REFERENCE.prompt, 57, tenant=one) for one in "ab"))
+
+    (first, _), (second, _) = asyncio.run(run())
+    assert first == second
+    assert first[:24] == REFERENCE.continuation
+    assert sum(span.length * plan.steps for plan in plans for span in plan.spans) > 2 * (70 + 57)

@@ -157,7 +157,6 @@ def test_one_token_with_narrow_heads_lowers_in_float32(programs_on):
 @pytest.mark.parametrize(("tensor", "ranks", "tokens"), [(1, 8, 8e6), (2, 4, 10e6), (8, 1, 3e6)])
 def test_the_flagship_fits_one_v7_host_with_no_padding_in_its_pages(programs_on, tensor, ranks, tokens):
     with programs_on(FLAGSHIP, "v7", tensor, ranks, kv_dtype="fp8") as (programs, budget):
-        print(budget.describe(budget.most_pages), budget.most_pages * ranks * 256, programs.limits)
         assert budget.most_pages * ranks * programs.layout.page_size > tokens
         assert budget.state_bytes < budget.most_pages * budget.page_bytes
         assert budget.page_bytes * min(tensor, 2) == programs.layout.page_bytes
