@@ -79,6 +79,12 @@ class Span(NamedTuple):
     next_token: int = -1  # after a span that does not sample, for the prediction head
 
 
+def kept_draws(span: Span, draws: list[int]) -> list[int]:
+    """Of a span's draws, one after each guess and one before them, those that count."""
+    guesses = span.tokens[1:] if span.tokens and span.guesses else ()
+    return draws[: 1 + next((at for at, guess in enumerate(guesses) if guess != draws[at]), len(guesses))]
+
+
 def smallest_shape(shapes: Sequence[StepShape], limits: Limits, spans: Sequence[Span]) -> StepShape:
     """The one that a plan is padded to. `shapes` are in order."""
     tokens, sequences, slots = [0] * limits.ranks, [0] * limits.ranks, limits.rank_sequences

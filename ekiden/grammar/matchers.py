@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -28,7 +30,7 @@ class Matcher:
     def __init__(self, start: LLMatcher, request: Request, vocabulary: LLTokenizer) -> None:
         self.inner = start.deep_copy()
         self._id = request.id
-        self._consumed = 0
+        self._consumed = self._guessed = 0
         self._stops = [token for token in request.stop_tokens if 0 <= token < vocabulary.vocab_size]
         # llguidance has its own guess at what ends a reply.
         self._withheld = [*vocabulary.eos_tokens, *self._stops]
@@ -37,8 +39,17 @@ class Matcher:
 
     def catch_up(self, generated: Tokens) -> None:
         """A token that does not fit leaves it in error, for good."""
+        self.inner.rollback(self._guessed)
         self.inner.consume_tokens(generated[self._consumed :].tolist())
-        self._consumed = len(generated)
+        self._consumed, self._guessed = len(generated), 0
+
+    def follow_guess(self, token: int, mask: NDArray[np.uint32]) -> bool:
+        """Go on past a guess, if it can be drawn and another draw would follow. `catch_up` takes it back."""
+        allowed = bool(int(mask[token // 32]) >> token % 32 & 1) and token not in self._stops
+        if allowed:
+            self.inner.consume_token(token)
+            self._guessed += 1
+        return allowed
 
     def amend(self, mask: NDArray[np.uint32]) -> None:
         """Allow the stop tokens exactly if the grammar accepts, and nothing after an error."""
@@ -55,6 +66,12 @@ class Matcher:
                 mask[token // 32] |= 1 << token % 32
 
 
+class Reply(NamedTuple):
+    matcher: Matcher | None  # None if it has ended
+    generated: Tokens
+    guesses: Sequence[int] = ()
+
+
 class Matchers:
     """Makes them for one tokenizer, which is loaded for the first: most workers never see a grammar."""
 
@@ -68,18 +85,26 @@ class Matchers:
         """Compile, and replay what other workers have generated. It may fail with `GrammarError`."""
         return self._thread.submit(self._start, request)
 
-    def masks(self, replies: Sequence[tuple[Matcher, Tokens] | None]) -> list[bytes]:
-        """For the token after each reply so far, as `Runner.constrain` takes them. None gets an empty one."""
-        masks = np.zeros((len(replies), -(-self._vocab_size // 32)), np.uint32)
-        live = {row: reply for row, reply in enumerate(replies) if reply}
-        for matcher, generated in live.values():
-            matcher.catch_up(generated)
-        if live:
-            inner = [(matcher.inner, row) for row, (matcher, _) in live.items()]
+    def masks(self, replies: Sequence[Reply]) -> list[bytes]:
+        """As `Runner.constrain` takes them. A draw that cannot count gets an empty one."""
+        firsts = [0, *accumulate(1 + len(reply.guesses) for reply in replies)]
+        masks = np.zeros((firsts[-1], -(-self._vocab_size // 32)), np.uint32)
+        live = []  # a matcher, the row for its next mask, and the guesses still to come
+        for (matcher, generated, guesses), first in zip(replies, firsts, strict=False):
+            if matcher:
+                matcher.catch_up(generated)
+                live.append((matcher, first, guesses))
+        while live:
+            inner = [(matcher.inner, row) for matcher, row, _ in live]
             fill_next_token_bitmask_par(self._executor, inner, masks.view(np.int32))
-        for row, (matcher, _) in live.items():
-            matcher.amend(masks[row])
-        return [mask.tobytes() for mask in masks]
+            for matcher, row, _ in live:
+                matcher.amend(masks[row])
+            live = [
+                (matcher, row + 1, guesses[1:])
+                for matcher, row, guesses in live
+                if guesses and matcher.follow_guess(guesses[0], masks[row])
+            ]
+        return [masks[first:end].tobytes() for first, end in pairwise(firsts)]
 
     def _start(self, request: Request) -> Matcher:
         matcher = Matcher(self._compile(request.grammar), request, self._vocabulary)

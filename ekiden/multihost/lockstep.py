@@ -95,12 +95,14 @@ def pack_plan(plan: StepPlan) -> Plan:
             if history is None
             else Plan.History(tokens=_packed(history.tokens), prompt_length=history.prompt_length),
             constrained=span.constrained,
+            guesses=span.guesses,
+            next_token=span.next_token,
             restore=_packed(span.restore) if span.restore else b"",
             save=_packed(span.save) if span.save else b"",
             midway=None if midway is None else Plan.Midway(length=midway.length, pages=_packed(midway.pages)),
         )
 
-    return Plan(spans=map(pack, plan.spans), steps=plan.steps)
+    return Plan(spans=map(pack, plan.spans), steps=plan.steps, head_guesses=plan.head_guesses)
 
 
 def unpack_plan(plan: Plan) -> StepPlan:
@@ -119,9 +121,11 @@ def unpack_plan(plan: Plan) -> StepPlan:
             token_array(span.restore) or (),
             token_array(span.save) or (),
             Midway(span.midway.length, token_array(span.midway.pages)) if span.HasField("midway") else None,
+            span.guesses,
+            span.next_token,
         )
 
-    return StepPlan([unpack(span) for span in plan.spans], plan.steps)
+    return StepPlan([unpack(span) for span in plan.spans], plan.steps, plan.head_guesses)
 
 
 @lru_cache(_KEPT_SAMPLINGS)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65kiden/rpc/group.proto\x12\nekiden.rpc\"\t\n\x07Nothing\"\x96\x01\n\x06Letter\x12 \n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x10.ekiden.rpc.CallH\x00\x12\'\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\x14.ekiden.rpc.CrossingH\x00\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x14.ekiden.rpc.CrossingH\x00\x12\x11\n\x07\x61rrived\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x87\x01\n\x04\x43\x61ll\x12\"\n\x06submit\x18\x01 \x01(\x0b\x32\x10.ekiden.rpc.PlanH\x00\x12\x14\n\nread_pages\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0bwrite_pages\x18\x03 \x01(\x0cH\x00\x12&\n\tconstrain\x18\x04 \x01(\x0b\x32\x11.ekiden.rpc.MasksH\x00\x42\x06\n\x04kind\"\xa7\x03\n\x04Plan\x12$\n\x05spans\x18\x01 \x03(\x0b\x32\x15.ekiden.rpc.Plan.Span\x12\r\n\x05steps\x18\x02 \x01(\r\x1a\x30\n\x07History\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x1a\'\n\x06Midway\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x1a\x8e\x02\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\x12\x13\n\x06tokens\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12\r\n\x05pages\x18\x05 \x01(\x0c\x12\x15\n\x08sampling\x18\x06 \x01(\x0cH\x01\x88\x01\x01\x12)\n\x07history\x18\x07 \x01(\x0b\x32\x18.ekiden.rpc.Plan.History\x12\x13\n\x0b\x63onstrained\x18\x08 \x01(\x08\x12\x0f\n\x07restore\x18\t \x01(\x0c\x12\x0c\n\x04save\x18\n \x01(\x0c\x12\'\n\x06midway\x18\x0b \x01(\x0b\x32\x17.ekiden.rpc.Plan.MidwayB\t\n\x07_tokensB\x0b\n\t_sampling\"f\n\x05Masks\x12.\n\x07\x62y_slot\x18\x01 \x03(\x0b\x32\x1d.ekiden.rpc.Masks.BySlotEntry\x1a-\n\x0b\x42ySlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"G\n\x08\x43rossing\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08receiver\x18\x03 \x01(\t\x12\r\n\x05pages\x18\x04 \x01(\r2<\n\x04Post\x12\x34\n\x07\x44\x65liver\x12\x12.ekiden.rpc.Letter\x1a\x13.ekiden.rpc.Nothing(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65kiden/rpc/group.proto\x12\nekiden.rpc\"\t\n\x07Nothing\"\x96\x01\n\x06Letter\x12 \n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x10.ekiden.rpc.CallH\x00\x12\'\n\x07\x62ooking\x18\x02 \x01(\x0b\x32\x14.ekiden.rpc.CrossingH\x00\x12&\n\x06ticket\x18\x03 \x01(\x0b\x32\x14.ekiden.rpc.CrossingH\x00\x12\x11\n\x07\x61rrived\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x87\x01\n\x04\x43\x61ll\x12\"\n\x06submit\x18\x01 \x01(\x0b\x32\x10.ekiden.rpc.PlanH\x00\x12\x14\n\nread_pages\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0bwrite_pages\x18\x03 \x01(\x0cH\x00\x12&\n\tconstrain\x18\x04 \x01(\x0b\x32\x11.ekiden.rpc.MasksH\x00\x42\x06\n\x04kind\"\xe2\x03\n\x04Plan\x12$\n\x05spans\x18\x01 \x03(\x0b\x32\x15.ekiden.rpc.Plan.Span\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x14\n\x0chead_guesses\x18\x03 \x01(\r\x1a\x30\n\x07History\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x1a\'\n\x06Midway\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x1a\xb3\x02\n\x04Span\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\x12\x13\n\x06tokens\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12\r\n\x05pages\x18\x05 \x01(\x0c\x12\x15\n\x08sampling\x18\x06 \x01(\x0cH\x01\x88\x01\x01\x12)\n\x07history\x18\x07 \x01(\x0b\x32\x18.ekiden.rpc.Plan.History\x12\x13\n\x0b\x63onstrained\x18\x08 \x01(\x08\x12\x0f\n\x07restore\x18\t \x01(\x0c\x12\x0c\n\x04save\x18\n \x01(\x0c\x12\'\n\x06midway\x18\x0b \x01(\x0b\x32\x17.ekiden.rpc.Plan.Midway\x12\x0f\n\x07guesses\x18\x0c \x01(\r\x12\x12\n\nnext_token\x18\r \x01(\x11\x42\t\n\x07_tokensB\x0b\n\t_sampling\"f\n\x05Masks\x12.\n\x07\x62y_slot\x18\x01 \x03(\x0b\x32\x1d.ekiden.rpc.Masks.BySlotEntry\x1a-\n\x0b\x42ySlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"G\n\x08\x43rossing\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08receiver\x18\x03 \x01(\t\x12\r\n\x05pages\x18\x04 \x01(\r2<\n\x04Post\x12\x34\n\x07\x44\x65liver\x12\x12.ekiden.rpc.Letter\x1a\x13.ekiden.rpc.Nothing(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,19 +40,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALL']._serialized_start=203
   _globals['_CALL']._serialized_end=338
   _globals['_PLAN']._serialized_start=341
-  _globals['_PLAN']._serialized_end=764
-  _globals['_PLAN_HISTORY']._serialized_start=402
-  _globals['_PLAN_HISTORY']._serialized_end=450
-  _globals['_PLAN_MIDWAY']._serialized_start=452
-  _globals['_PLAN_MIDWAY']._serialized_end=491
-  _globals['_PLAN_SPAN']._serialized_start=494
-  _globals['_PLAN_SPAN']._serialized_end=764
-  _globals['_MASKS']._serialized_start=766
-  _globals['_MASKS']._serialized_end=868
-  _globals['_MASKS_BYSLOTENTRY']._serialized_start=823
-  _globals['_MASKS_BYSLOTENTRY']._serialized_end=868
-  _globals['_CROSSING']._serialized_start=870
-  _globals['_CROSSING']._serialized_end=941
-  _globals['_POST']._serialized_start=943
-  _globals['_POST']._serialized_end=1003
+  _globals['_PLAN']._serialized_end=823
+  _globals['_PLAN_HISTORY']._serialized_start=424
+  _globals['_PLAN_HISTORY']._serialized_end=472
+  _globals['_PLAN_MIDWAY']._serialized_start=474
+  _globals['_PLAN_MIDWAY']._serialized_end=513
+  _globals['_PLAN_SPAN']._serialized_start=516
+  _globals['_PLAN_SPAN']._serialized_end=823
+  _globals['_MASKS']._serialized_start=825
+  _globals['_MASKS']._serialized_end=927
+  _globals['_MASKS_BYSLOTENTRY']._serialized_start=882
+  _globals['_MASKS_BYSLOTENTRY']._serialized_end=927
+  _globals['_CROSSING']._serialized_start=929
+  _globals['_CROSSING']._serialized_end=1000
+  _globals['_POST']._serialized_start=1002
+  _globals['_POST']._serialized_end=1062
 # @@protoc_insertion_point(module_scope)

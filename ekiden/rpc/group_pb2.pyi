@@ -169,6 +169,8 @@ class Plan(_message.Message):
         RESTORE_FIELD_NUMBER: _builtins.int
         SAVE_FIELD_NUMBER: _builtins.int
         MIDWAY_FIELD_NUMBER: _builtins.int
+        GUESSES_FIELD_NUMBER: _builtins.int
+        NEXT_TOKEN_FIELD_NUMBER: _builtins.int
         slot: _builtins.int
         start: _builtins.int
         length: _builtins.int
@@ -179,6 +181,8 @@ class Plan(_message.Message):
         constrained: _builtins.bool
         restore: _builtins.bytes
         save: _builtins.bytes
+        guesses: _builtins.int
+        next_token: _builtins.int
         @_builtins.property
         def history(self) -> Global___Plan.History: ...
         @_builtins.property
@@ -197,10 +201,12 @@ class Plan(_message.Message):
             restore: _builtins.bytes = ...,
             save: _builtins.bytes = ...,
             midway: Global___Plan.Midway | None = ...,
+            guesses: _builtins.int = ...,
+            next_token: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_sampling", b"_sampling", "_tokens", b"_tokens", "history", b"history", "midway", b"midway", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling", b"_sampling", "_tokens", b"_tokens", "constrained", b"constrained", "history", b"history", "length", b"length", "midway", b"midway", "pages", b"pages", "restore", b"restore", "sampling", b"sampling", "save", b"save", "slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_sampling", b"_sampling", "_tokens", b"_tokens", "constrained", b"constrained", "guesses", b"guesses", "history", b"history", "length", b"length", "midway", b"midway", "next_token", b"next_token", "pages", b"pages", "restore", b"restore", "sampling", b"sampling", "save", b"save", "slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__sampling: _TypeAlias = _typing.Literal["sampling"]  # noqa: Y015
         _WhichOneofArgType__sampling: _TypeAlias = _typing.Literal["_sampling", b"_sampling"]  # noqa: Y015
@@ -213,7 +219,9 @@ class Plan(_message.Message):
 
     SPANS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    HEAD_GUESSES_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
+    head_guesses: _builtins.int
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan.Span]: ...
     def __init__(
@@ -221,10 +229,11 @@ class Plan(_message.Message):
         *,
         spans: _abc.Iterable[Global___Plan.Span] | None = ...,
         steps: _builtins.int = ...,
+        head_guesses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["spans", b"spans", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_guesses", b"head_guesses", "spans", b"spans", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,16 +53,16 @@ def build_runner(
 
     use_cache(settings.compile_cache)
     check_kernels(programs.ops, mesh.local_devices[0])
-    sampling, batches = programs.sampling, sorted({ranks * shape.sequences for shape in steps})
+    sampling = programs.sampling
     copies = 2 * (len(layout.frame_sizes) + bool(layout.state))
-    compiler = Compiler(1 + len(steps) + sampling.count(batches) + copies, progress)
+    compiler = Compiler(1 + len(steps) + sampling.count(steps) + copies, progress)
 
     # The pool's size is compiled into a step, and the step's needs decide the pool's size. So the
     # largest step is compiled for a pool that ignores them, and again if the pool then has to shrink.
     budget = sizing.measure_budget(settings, programs, devices)
     trial = sizing.fit_pool(settings, programs, budget)
     largest = [compiler.compile(trial.forward, steps[-1]), *_compile_snapshots(compiler, trial)]
-    step_bytes = max(map(working_bytes, largest)) + sampling.device_bytes(compiler, batches[-1])
+    step_bytes = max(map(working_bytes, largest)) + sampling.device_bytes(compiler, steps)
     budget = replace(budget, step_bytes=step_bytes)
     programs = sizing.fit_pool(settings, trial, budget)
     if programs is not trial:
@@ -75,7 +75,7 @@ def build_runner(
         mesh=mesh,
         allocate=compiler.compile(programs.cache.allocate),
         forward={shape: compiler.compile(programs.forward, shape) for shape in steps},
-        sampling=sampling.compile(compiler, batches),
+        sampling=sampling.compile(compiler, steps),
         read={pages: compiler.compile(programs.cache.read, pages) for pages in layout.frame_sizes},
         write={pages: compiler.compile(programs.cache.write, pages) for pages in layout.frame_sizes},
         snapshots=_compile_snapshots(compiler, programs),

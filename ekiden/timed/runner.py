@@ -7,16 +7,18 @@ import zlib
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ekiden.cache.leases import Location
 from ekiden.core.request import Logprobs
 from ekiden.core.runner import Frame, Pending, RunnerInfo
-from ekiden.core.step import Span, StepPlan, StepResult, StepShape
+from ekiden.core.step import Span, StepPlan, StepResult, StepShape, kept_draws
 from ekiden.cost.model import Link, StepCosts
 from ekiden.timed.work import work_of
 
 NO_BYTES: Frame = np.empty(0)
 _ORDINARY_TOKENS = range(300, 30_000)  # in most vocabularies, neither control tokens nor raw bytes
+HEAD_ACCEPTANCE = 0.75
 
 
 class TimedRunner:
@@ -45,8 +47,16 @@ class TimedRunner:
                 for index, span in enumerate(plan.spans)
                 if span.sampling and span.sampling.top_logprobs is not None
             }
+            ahead = (
+                [
+                    self._guess(span, len(own), plan.head_guesses)
+                    for span, own in zip(plan.spans, tokens, strict=True)
+                ]
+                if plan.head_guesses
+                else []
+            )
             time.sleep(max(0, ends_s - time.monotonic()))
-            return StepResult(tokens, logprobs)
+            return StepResult(tokens, logprobs, ahead)
 
         return result
 
@@ -60,13 +70,21 @@ class TimedRunner:
         return lambda: None
 
     def _sample(self, span: Span, steps: int, masks: Mapping[int, bytes]) -> list[int]:
-        if span.sampling is None:
-            return []
-        seed, first = span.sampling.seed, span.start + span.length
-        draws = (zlib.crc32(b"%d %d" % (seed, position)) for position in range(first, first + steps))
+        draws = _draws(span, 0, steps + span.guesses)
         if span.constrained:
-            return [_allowed_token(masks[span.slot], draw) for draw in draws]
-        return [self._vocabulary[draw % len(self._vocabulary)] for draw in draws]
+            own = np.frombuffer(masks[span.slot], np.uint32).reshape(len(draws), -1)
+            tokens = [_allowed_token(mask, draw) for mask, draw in zip(own, draws, strict=True)]
+        else:
+            tokens = [self._vocabulary[draw % len(self._vocabulary)] for draw in draws]
+        return kept_draws(span, tokens) if span.guesses else tokens
+
+    def _guess(self, span: Span, drawn: int, count: int) -> list[int]:
+        """As a prediction head would, which is right most of the time."""
+        draws = _draws(span, drawn, count)
+        return [
+            self._vocabulary[(draw + (draw > HEAD_ACCEPTANCE * 2**32)) % len(self._vocabulary)]
+            for draw in draws
+        ]
 
     def _logprobs(self, token: int, wanted: int) -> Logprobs:
         """As if the token had half of the probability, and each next one half of the rest."""
@@ -74,9 +92,16 @@ class TimedRunner:
         return Logprobs(math.log(0.5), tokens, [(1 + rank) * math.log(0.5) for rank in range(wanted)])
 
 
-def _allowed_token(mask: bytes, draw: int) -> int:
+def _draws(span: Span, skipped: int, count: int) -> list[int]:
+    """A random 32-bit number for each position, from the span's first draw on."""
+    if span.sampling is None:
+        return []
+    first = span.start + span.length - span.guesses + skipped
+    return [zlib.crc32(b"%d %d" % (span.sampling.seed, at)) for at in range(first, first + count)]
+
+
+def _allowed_token(words: NDArray[np.uint32], draw: int) -> int:
     """A word and then a bit of it, which is far quicker than listing every token."""
-    words = np.frombuffer(mask, np.uint32)
     if not len(used := np.flatnonzero(words)):
         return -1
     rest, place = divmod(draw, len(used))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from ekiden.core.request import Request
 from ekiden.grammar.compile import GrammarError
-from ekiden.grammar.matchers import Matcher, shared_matchers
+from ekiden.grammar.matchers import Matcher, Reply, shared_matchers
 from ekiden.scheduler.scheduler import Scheduler
 
 
@@ -44,7 +44,7 @@ class Constraints:
         for draw in draws:
             request, matcher = self._matchers.get(draw.request.id, (None, None))
             # The draw of a sequence that has ended must not disturb a later one with the same id.
-            replies.append((matcher, draw.generated) if matcher and request is draw.request else None)
+            replies.append(Reply(matcher if request is draw.request else None, draw.generated, draw.guesses))
         return lambda: dict(zip((draw.slot for draw in draws), self._source.masks(replies), strict=True))
 
     def _forget(self, request_id: str) -> None:

@@ -9,20 +9,21 @@ from jax import lax
 from numpy.typing import NDArray
 
 from ekiden.core.request import MAX_TOP_LOGPROBS, Logprobs, Sampling
+from ekiden.ops.guesses import Guesses
 from ekiden.ops.sampling import Draws
 from ekiden.ops.steering import BIAS_ENTRIES, Steering
 
 Ints: TypeAlias = NDArray[np.int32]
 
 _FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
-_INTS = "slot", "top_k", "biases", "logprobs", "position", "constrained"
+_INTS = "slot", "top_k", "biases", "logprobs", "position", "constrained", "depth", "guess"
 ROW = np.dtype([*((name, "f4") for name in _FLOATS), *((name, "i4") for name in _INTS), ("seed", "<u8")])
 ROW_WORDS = ROW.itemsize // 4
 _HUGE = 1e30  # this and its inverse fit a float32
 
 
 def pack_row(slot: int, sampling: Sampling, vocab_size: int) -> tuple[Any, ...]:
-    """A `ROW`, with `position` and `constrained` still to be set."""
+    """A `ROW`, with the fields that change from step to step still to be set."""
     if not 0 <= (sampling.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
         raise ValueError(f"top_logprobs is not between 0 and {MAX_TOP_LOGPROBS}.")
     random = sampling.temperature > 0  # a greedy row must not make the others wait for its filters
@@ -39,17 +40,23 @@ def pack_row(slot: int, sampling: Sampling, vocab_size: int) -> tuple[Any, ...]:
         sampling.top_logprobs is not None,
         0,
         False,
+        0,
+        0,
         sampling.seed,
     )
 
 
-def unpack_rows(words: jax.Array) -> tuple[jax.Array, Draws, Steering]:
+def unpack_rows(words: jax.Array) -> tuple[jax.Array, Draws, Steering, Guesses]:
     """Each row's slot, and what it asks for. A row that draws nothing has a slot past the last."""
     floats = lax.bitcast_convert_type(words[:, : len(_FLOATS)], jnp.float32)
     fields = dict(zip(_FLOATS + _INTS, [*floats.T, *words[:, len(_FLOATS) : -2].T], strict=True))
     fields["seed"] = lax.bitcast_convert_type(words[:, -2:], jnp.uint32)
-    draws = Draws(*(fields[name] for name in Draws._fields))
-    return fields["slot"], draws, Steering(*(fields[name] for name in Steering._fields))
+    return (
+        fields["slot"],
+        Draws(*(fields[name] for name in Draws._fields)),
+        Steering(*(fields[name] for name in Steering._fields)),
+        Guesses(fields["depth"], fields["guess"]),
+    )
 
 
 def pack_biases(sampling: Sampling, vocab_size: int) -> Ints:

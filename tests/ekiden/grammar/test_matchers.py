@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from ekiden.core.request import Pace, Request, Sampling, token_array
 from ekiden.grammar import matchers as module
 from ekiden.grammar.compile import GrammarError, check_grammar, with_json_options
-from ekiden.grammar.matchers import Matchers
+from ekiden.grammar.matchers import Matchers, Reply
 from tests.support.text import SMOLLM2, encode, smollm2_reference
 
 VOCAB = 49_152 + 40  # padded, as Qwen's is
@@ -46,7 +46,7 @@ def tokens_of(mask):
 
 
 def allowed(matchers, matcher, generated):
-    return tokens_of(matchers.masks([(matcher, token_array(generated))])[0])
+    return tokens_of(matchers.masks([Reply(matcher, token_array(generated))])[0])
 
 
 def test_random_walks_are_valid_and_can_move_at_any_point(matchers):
@@ -60,6 +60,27 @@ def test_random_walks_are_valid_and_can_move_at_any_point(matchers):
             assert STOP not in tokens or tokens == [STOP]
             reply.append(rng.choice(tokens))
         jsonschema.validate(json.loads(smollm2_reference().decode(reply[:-1])), SCHEMA)
+
+
+def test_each_draw_among_guesses_has_its_own_mask_and_none_leaves_a_trace(matchers):
+    rng, empty = random.Random(1), bytes(4 * -(-VOCAB // 32))
+
+    def fresh(reply):
+        return matchers.masks([Reply(start(matchers, json_grammar()), token_array(reply))])[0]
+
+    for _ in range(8):
+        matcher, reply = start(matchers, json_grammar()), []
+        while reply[-1:] != [STOP]:
+            guesses, expected = [], [fresh(reply)]
+            for _ in range(rng.randint(0, 6)):
+                tokens = tokens_of(expected[-1])
+                guesses.append(rng.choice(tokens if tokens and rng.random() < 0.9 else [0, STOP, 500]))
+                expected.append(
+                    fresh(reply + guesses) if guesses[-1] in tokens and guesses[-1] != STOP else empty
+                )
+            assert matchers.masks([Reply(matcher, token_array(reply), guesses)]) == [b"".join(expected)]
+            kept = rng.choice([depth for depth, mask in enumerate(expected) if mask != empty])
+            reply += [*guesses[:kept], rng.choice(tokens_of(expected[kept]))]
 
 
 def test_stop_tokens_are_allowed_exactly_when_the_grammar_accepts(matchers):
@@ -83,9 +104,10 @@ def test_json_cannot_loop_on_whitespace(matchers, opening):
 
 def test_a_reply_that_leaves_its_grammar_is_allowed_nothing_and_harms_no_other(matchers):
     good, bad = (start(matchers, json_grammar()) for _ in range(2))
-    masks = matchers.masks([(bad, token_array(encode("no"))), None, (good, token_array())])
+    ended = Reply(None, token_array())
+    masks = matchers.masks([Reply(bad, token_array(encode("no"))), ended, Reply(good, token_array())])
     assert [bool(tokens_of(mask)) for mask in masks] == [False, False, True]
-    assert matchers.masks([None]) == [masks[1]]
+    assert matchers.masks([ended]) == [masks[1]]
 
 
 def test_what_cannot_be_followed_is_refused(matchers, tmp_path):

@@ -23,9 +23,10 @@ def test_a_plan_survives_the_wire():
             token_array([0, 1]),
             token_array([7, 8]),
             Midway(16, token_array([10, 11])),
+            2,
+            0,
         ),
     ]
     assert all(value != Span._field_defaults.get(name) for name, value in spans[-1]._asdict().items())
-    assert unpack_plan(Plan.FromString(pack_plan(StepPlan(spans, 4)).SerializeToString())) == StepPlan(
-        spans, 4
-    )
+    plan = StepPlan(spans, 4, 3)
+    assert unpack_plan(Plan.FromString(pack_plan(plan).SerializeToString())) == plan

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ekiden.core.request import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, Sampling, token_array
-from ekiden.core.step import History, Span, StepPlan
+from ekiden.core.step import History, Span, StepPlan, StepShape
 from ekiden.models.sharding import RANK_AXIS, make_mesh
 from ekiden.runner.compiler import Compiler, count_compilations
 from ekiden.runner.lowering import Lowering
@@ -23,6 +23,7 @@ from tests.support.tpu import tpu_mesh
 
 VOCAB = 2900  # fills neither its last word of a mask nor its last group of log-probabilities
 SLOTS = 8
+VERIFYING_ROWS = 32
 COMMON = 12  # tokens that are far likelier than the rest, so that replies repeat themselves
 
 
@@ -37,8 +38,9 @@ class Bench:
         mesh = make_mesh(DEVICES[: ranks * ranks], ranks)
         axis = RANK_AXIS if ranks > 1 else None
         programs = (InBlocks if axis else SamplingPrograms)(Lowering(mesh), VOCAB, SLOTS, axis)
+        shapes = [StepShape(64, SLOTS // ranks), StepShape(VERIFYING_ROWS // ranks, SLOTS // ranks, True)]
         with jax.numpy_rank_promotion("raise"):
-            self.executables = programs.compile(Compiler(0, lambda _: None), [SLOTS])
+            self.executables = programs.compile(Compiler(0, lambda _: None), shapes)
         info = checksum_info(max_sequences=SLOTS, ranks=ranks)
         self.info = replace(info, identity=replace(info.identity, vocab_size=VOCAB))
         self.sharding = NamedSharding(mesh, PartitionSpec(axis))
@@ -54,6 +56,24 @@ class Bench:
         padded[:, rows] = logits
         plan = StepPlan(spans, len(logits))
         return self.sampler.submit(plan, rows, lambda step: jax.device_put(padded[step], self.sharding))
+
+    def verify(self, spans, logits):
+        """`logits` are [tokens, vocab] for each span. Rows are side by side in each rank."""
+        padded, rows = np.full((VERIFYING_ROWS, VOCAB), np.nan, np.float32), []
+        free = list(range(0, VERIFYING_ROWS, VERIFYING_ROWS // self.info.limits.ranks))
+        for one, own in zip(spans, logits, strict=True):
+            rank = one.slot // self.info.limits.rank_sequences
+            rows.append(free[rank])
+            free[rank] += one.length
+            padded[rows[-1] : free[rank]] = own
+        self.followed = []
+        placed = jax.device_put(padded, self.sharding)
+        return self.sampler.submit(
+            StepPlan(spans),
+            rows,
+            lambda _: placed,
+            lambda: self.followed.append((self.sampler.kept, self.sampler.last_tokens)),
+        )
 
     def draw(self, sampling, logits, allowed=None):
         result = self.submit([span(5, sampling, constrained=allowed is not None)], logits[None, None])
@@ -159,6 +179,55 @@ def check_logprobs(logprobs, logits, token, wanted):
     order = np.argsort(-expected)[:wanted]
     assert logprobs.top_tokens == order.tolist()
     np.testing.assert_allclose([logprobs.chosen, *logprobs.top], expected[[token, *order]], atol=1e-4)
+
+
+def test_guesses_change_no_draw_and_wrong_ones_leave_no_trace(bench):
+    rng, length = np.random.default_rng(5), 40
+    samplings = [random_sampling(rng) if slot % 4 > 1 else Sampling() for slot in range(SLOTS)]
+    samplings[3] = samplings[7] = Sampling(frequency_penalty=1.5, top_logprobs=2)
+    samplings = [
+        replace(one, temperature=slot % 2, top_p=0.9, seed=slot) for slot, one in enumerate(samplings)
+    ]
+    logits = random_logits(rng, SLOTS, length)
+    masks = {slot: [mask(np.flatnonzero(rng.random(VOCAB) < 0.5)) for _ in range(length)] for slot in (2, 7)}
+
+    def at(slot, position, tokens=(0,)):
+        history = History(token_array([1, 2]), 2) if position == 0 else None
+        fields = {"history": history, "constrained": slot in masks, "guesses": len(tokens) - 1}
+        return Span(slot, position, len(tokens), tokens, (), samplings[slot], **fields)
+
+    one_by_one = []
+    for position in range(length):
+        result = bench.submit([at(slot, position) for slot in range(SLOTS)], logits[None, :, position])
+        bench.sampler.constrain({slot: own[position] for slot, own in masks.items()})
+        one_by_one.append(result())
+    truth = [[result.tokens[slot][0] for result in one_by_one] for slot in range(SLOTS)]
+
+    positions, seen, compilations = [0] * SLOTS, set(), count_compilations()
+    while max(positions) < length - 4:
+        guesses = [
+            truth[slot][first : first + rng.integers(slot == 0, 4)] for slot, first in enumerate(positions)
+        ]
+        wrong = [rng.integers(0, 5) for _ in guesses]  # the guesses after it are right again
+        given = [
+            [0, *(token ^ (at == bad) for at, token in enumerate(own))]
+            for own, bad in zip(guesses, wrong, strict=True)
+        ]
+        parts = [slice(first, first + len(own)) for first, own in zip(positions, given, strict=True)]
+        spans = [at(slot, positions[slot], given[slot]) for slot in range(SLOTS)]
+        pending = bench.verify(spans, [logits[slot, part] for slot, part in enumerate(parts)])
+        assert not bench.followed
+        bench.sampler.constrain({slot: b"".join(own[parts[slot]]) for slot, own in masks.items()})
+        result, [(kept, last_tokens)] = pending(), np.array(bench.followed)
+        for slot, first in enumerate(positions):
+            positions[slot] = end = first + 1 + min(wrong[slot], len(guesses[slot]))
+            assert result.tokens[slot] == truth[slot][first:end]
+            assert (kept[slot], last_tokens[slot]) == (end - first, truth[slot][end - 1])
+            if samplings[slot].top_logprobs is not None:
+                assert result.logprobs[slot] == [one.logprobs[slot][0] for one in one_by_one[first:end]]
+            seen.add(end - first)
+    assert seen == {1, 2, 3, 4}
+    assert count_compilations() == compilations
 
 
 def test_random_draws_follow_the_steered_distribution():
