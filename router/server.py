@@ -1,6 +1,7 @@
 """A router process: the HTTP server and the cluster behind it."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from router.text.model_text import ModelText
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep theirs, so they never reuse a closed one
+_YOUNG_OBJECTS = 10_000  # more than a step's tokens make for a moment, or each step would cost a collection
 _LAST_ERRORS_S = 1
 _LAST_BYTES_S = 5  # for slow clients to read what is already written, before the process exits
 
@@ -51,6 +53,7 @@ async def serve_router(
         service = Service(cluster, text, config, lambda: live.problem, registry)
         server = _Server(_http_settings(service))
         settle_garbage_collector()
+        gc.set_threshold(_YOUNG_OBJECTS)
         async with asyncio.TaskGroup() as tasks:
             serving = tasks.create_task(server.serve([port]))
             chores = (cluster.run(discover), _apply_edits(live, cluster, service), _announce(config, cluster))

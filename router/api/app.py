@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from router.api.anthropic.messages import MESSAGES, CountRequest
 from router.api.anthropic.shapes import TokenCount
@@ -24,12 +25,19 @@ from router.api.operators import add_operator_routes
 from router.api.refusals import error_response
 from router.api.responses.request import RESPONSES
 from router.api.service import Service
+from router.api.stream import SERVER_SEND
 from router.text.errors import PromptError
+
+
+class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVER_SEND] = send
+        await super().__call__(scope, receive, send)
 
 
 def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load outside assets.
-    app = FastAPI(title="Ekiden", openapi_url=None, redirect_slashes=False)
+    app = _App(title="Ekiden", openapi_url=None, redirect_slashes=False)
     app.add_middleware(RequireKey, current_keys=lambda: service.keys)
     for kind in (ApiError, PromptError, ClientDisconnect, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)

@@ -38,6 +38,12 @@ _TARGET_HEADERS = {
     "x-ekiden-ttft-ms": {"type": "number", "exclusiveMinimum": 0},
     "x-ekiden-tpot-ms": {"type": "number", "exclusiveMinimum": 0},
 }
+_EVENT = {
+    "description": "One server-sent event. Its data is JSON in the API's own form, or `[DONE]`.",
+    "type": "object",
+    "properties": {"event": {"type": "string"}, "data": {"type": "string"}},
+    "required": ["data"],
+}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -78,7 +84,7 @@ def _operation(path: str, schemas: dict[Any, JsonObject]) -> JsonObject:
     if request:
         operation["requestBody"] = {"required": True, "content": _json(schemas[request])}
     if path in _GENERATING:
-        content["text/event-stream"] = {"schema": {"type": "string"}}
+        content["text/event-stream"] = {"schema": _EVENT}
         operation["parameters"] = [
             {"name": name, "in": "header", "schema": schema} for name, schema in _TARGET_HEADERS.items()
         ]

@@ -19,7 +19,7 @@ from router.api.record import Record
 from router.api.refusals import error_response
 from router.api.reply import Reply
 from router.api.service import Service
-from router.api.stream import HEADERS, EventStream
+from router.api.stream import HEADERS, SERVER_SEND, EventStream
 
 
 class Exchange(Response):
@@ -51,6 +51,7 @@ class Exchange(Response):
                 await response(scope, receive, send)
         finally:
             self._service.account_for(self._record_so_far())
+            self._stream = None  # it refers back to this, and the cycle would keep the prompt in memory
 
     async def _run(self, request: Request, send: Send) -> None:
         service, record, too_late = self._service, self._record, self._service.stopping
@@ -59,9 +60,9 @@ class Exchange(Response):
             body = await read_body(request)  # first, or a client that is still sending would see a reset
             if too_late:
                 raise ShuttingDownError
-            await _while_connected(self._answer(body, send), request.receive)
+            await _while_connected(self._answer(body, request.scope, send), request.receive)
 
-    async def _answer(self, body: bytes, send: Send) -> None:
+    async def _answer(self, body: bytes, scope: Scope, send: Send) -> None:
         service, record = self._service, self._record
         query, writer, jobs = await prepare(body, self._dialect, service, record.tenant)
         record.read_s = age_s = time.monotonic() - self._arrival_s
@@ -70,7 +71,9 @@ class Exchange(Response):
         with closing(reply):
             reply.start(service.backend, service.text)
             if query.stream:
-                self._stream = EventStream(reply, writer, lambda: self._head(HEADERS), send)
+                self._stream = EventStream(
+                    reply, writer, lambda: send(self._head(HEADERS)), scope[SERVER_SEND]
+                )
                 last_bytes = await self._stream.run(self._note_first_token)
             else:
                 last_bytes = await self._gather(reply, writer, is_bulky=query.top_logprobs is not None)

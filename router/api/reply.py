@@ -32,6 +32,7 @@ class Reply:
         self._jobs = jobs
         self._choices: list[Choice] = []
         self._unfinished = len(jobs)
+        self.finished = False
         # A lone choice is awaited directly. Several feed a short queue, which waits for a slow reader.
         self._feeders: list[asyncio.Task[None]] = []
         self._queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(jobs))
@@ -44,10 +45,6 @@ class Reply:
             self._feeders = [asyncio.create_task(self._feed(choice)) for choice in self._choices]
 
     @property
-    def finished(self) -> bool:
-        return not self._unfinished
-
-    @property
     def admitted(self) -> bool:
         """Whether a worker has been chosen, after which load is no reason to refuse it."""
         return any(choice.journey.queued_s is not None for choice in self._choices)
@@ -58,6 +55,7 @@ class Reply:
             raise event
         if event.finish:
             self._unfinished -= 1
+            self.finished = not self._unfinished
         return event
 
     def leader(self) -> Choice | None:

@@ -1,9 +1,9 @@
 """A reply's server-sent events, and signs of life between them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from starlette.types import Message, Send
+from starlette.types import Send
 
 from router.api.dialect import Writer
 from router.api.reply import Reply
@@ -17,13 +17,19 @@ HEADERS = {
 }
 
 
+SERVER_SEND = "ekiden.send"
+"""In the scope, the server's own `send`. FastAPI's three wrappers only watch for a response's start."""
+
+
 class EventStream:
     """The status is left open until there is something to send, so that a refusal can still set it."""
 
-    def __init__(self, reply: Reply, writer: Writer, head: Callable[[], Message], send: Send) -> None:
+    def __init__(
+        self, reply: Reply, writer: Writer, begin: Callable[[], Awaitable[None]], send: Send
+    ) -> None:
         self._reply = reply
         self.writer = writer
-        self._head = head
+        self._send_head = begin
         self._send = send
         self._silent = True
         self.begun = False
@@ -49,7 +55,7 @@ class EventStream:
     async def _begin(self) -> None:
         if not self.begun:
             self.begun = True
-            await self._send(self._head())
+            await self._send_head()
 
     async def _keep_alive(self) -> None:
         while True:

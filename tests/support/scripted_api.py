@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import os
 import socket
 import threading
 import time
@@ -35,6 +36,7 @@ ASKS = {
     "/v1/responses": {"input": "Hello"},
 }
 ADMIT = object()
+FUZZ_EXAMPLES = int(os.environ.get("EKIDEN_FUZZ_EXAMPLES", "10"))  # set it higher for a long run
 WORKER = {"id": "decode-0", "role": "decode", "state": "ready", "problem": None}
 WORKER |= {"running": 3, "waiting": 1, "pages_in_use": 25, "pages": 100}
 

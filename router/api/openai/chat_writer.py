@@ -26,6 +26,8 @@ class ChatWriter(CompletionWriter):
         """A chunk for each piece. The last has the log-probabilities and the finish."""
         index, events = delta.index, b""
         opens = index >= len(self._calls)
+        if len(delta.pieces) == 1 and not (opens or delta.finish or delta.logprobs):  # nearly every token
+            return self._change(index, self._describe(index, *delta.pieces[0]))
         while index >= len(self._calls):
             if index > len(self._calls):  # OpenAI's client takes choices to appear in order
                 events += self._change(len(self._calls), _OPENING)

@@ -1,16 +1,13 @@
 """The OpenAPI description, and requests that schemathesis makes from it."""
 
-import os
-
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from tests.support.agent_scripts import TWO_CALLS, writes
-from tests.support.scripted_api import ASKS, scored
+from tests.support.scripted_api import ASKS, FUZZ_EXAMPLES, scored
 
-EXAMPLES = int(os.environ.get("EKIDEN_FUZZ_EXAMPLES", "10"))  # for each route and mode
 CHECKS = [schemathesis.checks.not_a_server_error, content_type_conformance, response_schema_conformance]
 
 
@@ -24,7 +21,7 @@ def test_the_description_is_valid_and_has_every_route(open_api, schema):
     assert set(schema.raw_schema["paths"]) == {route.path_format for route in open_api.app.routes}
 
 
-@pytest.mark.timeout(0 if EXAMPLES > 10 else 300)
+@pytest.mark.timeout(0 if FUZZ_EXAMPLES > 10 else 300)
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_no_request_gets_a_500_or_a_reply_unlike_the_description(agent, schema, mode):
     agent.backend.play(scored(writes(TWO_CALLS, batch=20)))
@@ -34,7 +31,7 @@ def test_no_request_gets_a_500_or_a_reply_unlike_the_description(agent, schema, 
             continue
 
         @settings(
-            max_examples=EXAMPLES,
+            max_examples=FUZZ_EXAMPLES,
             derandomize=True,
             deadline=None,
             phases=[Phase.generate],
@@ -44,6 +41,7 @@ def test_no_request_gets_a_500_or_a_reply_unlike_the_description(agent, schema, 
         def send(case):
             if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
                 del case.body["model"]  # or nearly all would end at a 404
+            case.headers.clear()  # or at a latency target that is refused
             if case.call_and_validate(base_url=agent.url, checks=CHECKS).status_code == 200:
                 served.add(case.path)
 

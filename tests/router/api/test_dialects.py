@@ -1,13 +1,23 @@
 """What must hold in every API alike."""
 
 import json
+import random
+from contextlib import suppress
+from copy import deepcopy
 
 import pytest
 
 from ekiden.core.request import Sampling
 from router.api import limits
+from router.api.anthropic import messages
+from router.api.errors import ApiError
+from router.api.openai import chat
+from router.api.query import make_jobs
+from router.api.responses import request
+from router.text.errors import PromptError
 from tests.support.agent_scripts import ANTHROPIC_TOOLS, ARGUMENTS, CHAT_TOOLS, RESPONSES_TOOLS
-from tests.support.scripted_api import ASKS, HELLO
+from tests.support.scripted_api import ASKS, FUZZ_EXAMPLES, HELLO, MODEL
+from tests.support.text import chat_text
 
 CHAT, _, MESSAGES, RESPONSES = ASKS
 CONVERSING = [CHAT, MESSAGES, RESPONSES]
@@ -17,7 +27,7 @@ def tool_turns(result):
     """One conversation with a call and its result, in each API's form."""
     arguments = json.dumps(ARGUMENTS[0], ensure_ascii=False)
     function = {"name": "weather", "arguments": arguments}
-    chat = [
+    said = [
         {"role": "system", "content": "Be brief."},
         *HELLO,
         {
@@ -44,7 +54,7 @@ def tool_turns(result):
         {"type": "function_call_output", "call_id": "c", "output": result},
     ]
     return {
-        CHAT: {"messages": chat, "tools": CHAT_TOOLS},
+        CHAT: {"messages": said, "tools": CHAT_TOOLS},
         MESSAGES: {
             "system": "Be brief.",
             "messages": turns,
@@ -246,3 +256,29 @@ def test_ids_are_the_servers_own(api, path):
     del api.http.headers["x-request-id"]
     ids = {id_ for one in responses for id_ in (one.json()["id"], one.headers["x-request-id"])}
     assert len(ids - {"mine"}) == 4
+
+
+def places(node):
+    """Every container within `node`, with each of its keys."""
+    for key in list(node) if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+@pytest.mark.parametrize("style", ["json", "hybrid", "xml", "bare"])
+def test_a_damaged_tool_conversation_is_served_or_explained(style):
+    """Requests made from the OpenAPI description seldom get as far as a template."""
+    chance, text, served = random.Random(style), chat_text(style), 0
+    dialects = {CHAT: chat.CHAT, MESSAGES: messages.MESSAGES, RESPONSES: request.RESPONSES}
+    for path in CONVERSING * 10 * FUZZ_EXAMPLES:
+        body = deepcopy(ASKS[path] | tool_turns("Rain")[path])
+        body["tool_choice"] = chance.choice([None, {"type": "any"} if path == MESSAGES else "required"])
+        for _ in range(chance.randint(1, 2)):
+            (node, key), (donor, part) = chance.choices(list(places(body)), k=2)
+            node[key] = deepcopy(chance.choice([None, "", [], {}, 0, True, "{", [{}], *[donor[part]] * 8]))
+            if chance.random() < 0.3:
+                del node[key]
+        with suppress(ApiError, PromptError):
+            served += len(make_jobs(dialects[path].read(json.dumps(body).encode(), MODEL)[0], text, 8192, ""))
+    assert served > 50
