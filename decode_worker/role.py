@@ -22,7 +22,7 @@ class DecodeRole:
 
     def shapes(self, limits: Limits) -> list[StepShape]:
         batches = [StepShape(streams, streams) for streams in growing(1, limits.rank_sequences, 2)]
-        return batches + prompt_shapes(limits, limits.rank_sequences)
+        return batches + prompt_shapes(limits, limits.rank_sequences) + _verifying_shapes(limits)
 
     def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
         streams = [s for s in runnable if s.length - s.computed == 1 and not s.batch]
@@ -37,6 +37,16 @@ class DecodeRole:
                     draft.add_streams([sequence])
         if prompts := order_prompts([sequence for sequence in runnable if sequence.gap > 1], draft):
             _add_prompts(draft, prompts, streams, _LONGEST_GAP_TPOTS * tpot_s)
+
+
+def _verifying_shapes(limits: Limits) -> list[StepShape]:
+    """Four tokens a stream. On a CPU, where steps are small, guesses pay only for a few streams."""
+    if not limits.max_guesses:
+        return []
+    most = min(
+        limits.rank_sequences, limits.max_step_tokens // 4, 4 if limits.max_step_tokens <= 512 else 128
+    )
+    return [StepShape(max(4 * streams, 16), streams, True) for streams in growing(4, max(1, most), 2)]
 
 
 def _add_prompts(draft: Draft, prompts: list[Sequence], streams: list[Sequence], longest_s: float) -> None:

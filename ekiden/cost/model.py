@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
+HEAD_SHARE = 0.04  # of a step, what each guess of the prediction head is first taken to add
+
 
 class Work(NamedTuple):
     """The size of one step."""
@@ -44,10 +46,21 @@ class StepCosts(NamedTuple):
     expert_miss: float  # the chance that one token does not choose a given expert
     ranks: float = 1
     idle_share: float = 0  # of `token_s`, what a token costs that goes to no expert
+    guesses: float = 0  # by the model's prediction head, for each stream
+    accepted: float = 1  # the tokens that a stream gets from a step that verifies those
 
     def parts_s(self, work: Work) -> tuple[float, ...]:
-        """A step's time, by the price that it comes from."""
-        streams, tokens, context, pairs, idle = work
+        """A step's time, by the price that it comes from. If guessing pays, a token's share of a step's."""
+        plain = self._parts_s(*work)
+        if work.tokens or not self.guesses:
+            return plain
+        share = (1 + HEAD_SHARE * self.guesses) / self.accepted
+        verifying = self._parts_s(work.streams * (1 + self.guesses), *work[1:])
+        return min(plain, tuple(part_s * share for part_s in verifying), key=sum)
+
+    def _parts_s(
+        self, streams: float, tokens: int, context: int, pairs: float, idle: int
+    ) -> tuple[float, ...]:
         return (
             self.fixed_s,
             self.experts_s * (1 - self.expert_miss ** (streams + tokens)),

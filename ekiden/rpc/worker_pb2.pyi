@@ -474,6 +474,8 @@ class StepCosts(_message.Message):
     EXPERT_MISS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     IDLE_SHARE_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     fixed_s: _builtins.float
     experts_s: _builtins.float
     stream_s: _builtins.float
@@ -483,6 +485,8 @@ class StepCosts(_message.Message):
     expert_miss: _builtins.float
     ranks: _builtins.float
     idle_share: _builtins.float
+    guesses: _builtins.float
+    accepted: _builtins.float
     def __init__(
         self,
         *,
@@ -495,10 +499,12 @@ class StepCosts(_message.Message):
         expert_miss: _builtins.float = ...,
         ranks: _builtins.float = ...,
         idle_share: _builtins.float = ...,
+        guesses: _builtins.float = ...,
+        accepted: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_s", b"context_s", "expert_miss", b"expert_miss", "experts_s", b"experts_s", "fixed_s", b"fixed_s", "idle_share", b"idle_share", "pair_s", b"pair_s", "ranks", b"ranks", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "context_s", b"context_s", "expert_miss", b"expert_miss", "experts_s", b"experts_s", "fixed_s", b"fixed_s", "guesses", b"guesses", "idle_share", b"idle_share", "pair_s", b"pair_s", "ranks", b"ranks", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ekiden.core.request import Request, Tokens
+from ekiden.core.step import Span
 from ekiden.scheduler.sequence import Sequence
 
 
@@ -18,7 +19,7 @@ class Constrained(NamedTuple):
 class Grammars:
     def __init__(self) -> None:
         self._uncompiled: list[Request] = []
-        self._unmasked: list[tuple[int, int, Sequence]] = []  # of the newest plan: slot, position, sequence
+        self._unmasked: list[tuple[Sequence, Span]] = []  # of the newest plan
 
     @property
     def hold_up_plans(self) -> bool:
@@ -33,12 +34,19 @@ class Grammars:
         requests, self._uncompiled = self._uncompiled, []
         return requests
 
-    def planned(self, sequence: Sequence) -> None:
-        self._unmasked.append((sequence.slot, sequence.length, sequence))
+    def planned(self, sequence: Sequence, span: Span) -> None:
+        self._unmasked.append((sequence, span))
 
     def take_constrained(self, *, earlier_plans: bool) -> list[Constrained]:
         """None until the tokens before the draws are known. Those of a sequence that has ended never are."""
-        if earlier_plans and any(len(sequence.tokens) < position for _, position, sequence in self._unmasked):
+        if earlier_plans and any(len(s.tokens) < span.start + span.length for s, span in self._unmasked):
             return []
         unmasked, self._unmasked = self._unmasked, []
-        return [Constrained(slot, s.request, s.tokens[s.prompt_length :]) for slot, _, s in unmasked]
+        return [
+            Constrained(span.slot, s.request, s.tokens[s.prompt_length :], _guesses(span))
+            for s, span in unmasked
+        ]
+
+
+def _guesses(span: Span) -> tuple[int, ...]:
+    return tuple(span.tokens[1:]) if span.tokens and span.guesses else ()

@@ -73,7 +73,10 @@ class Roster:
         if not (any(self._free_slots) or all(map(_is_batch, self.waiting.values()))):
             self._preempt_batch(list(self.admitted.values()), now)
         for sequence in sorted(self.waiting.values(), key=_is_batch):
-            if not any(self._free_slots):
+            # A batch request that took a slot which another is waiting to use would lose it again at once.
+            if not any(self._free_slots) or (
+                sequence.batch and not all(map(_is_batch, self.waiting.values()))
+            ):
                 return
             # One that was preempted may be still to learn its last token.
             if not sequence.unread and self._try_to_seat(sequence, now) is Reservation.NO_ROOM:

@@ -4,16 +4,14 @@ import collections.abc
 from collections import deque
 from collections.abc import Iterable
 
-import numpy as np
-
 from ekiden.cache.leases import Leases
 from ekiden.cache.manager import CacheManager
 from ekiden.core.messages import Cancel, Fetch, Load, Order, Output, Park, Resume, SetRole, Start, Status
-from ekiden.core.request import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Logprobs, Request
+from ekiden.core.request import Logprobs, Request
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import History, Span, StepPlan, StepResult
+from ekiden.core.step import StepPlan, StepResult
 from ekiden.cost.model import StepCosts
-from ekiden.scheduler.draft import Draft
+from ekiden.scheduler.draft import Draft, Grant
 from ekiden.scheduler.grammars import Constrained, Grammars
 from ekiden.scheduler.load import add_demand
 from ekiden.scheduler.pacer import Pacer
@@ -21,7 +19,9 @@ from ekiden.scheduler.pulls import Pulls
 from ekiden.scheduler.role import Role
 from ekiden.scheduler.roster import Roster
 from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.speculation import Bet, Speculator
 from ekiden.scheduler.state import carry_state
+from ekiden.scheduler.vetting import problem_of
 
 TokenIds = collections.abc.Sequence[int]
 Scores = collections.abc.Sequence[Logprobs]
@@ -45,6 +45,8 @@ class Scheduler:
         self.pulls = Pulls(self.cache, transfer_timeout_s, self._outputs)
         self._roster = Roster(self.cache, self.pulls, info.limits)
         self._grammars = Grammars()
+        self._speculator = Speculator(info.limits, self.pacer, self.cache)
+        self._verifying = False  # until such a plan ends, where its sequences stand is not known
         self._page_size = info.identity.layout.page_size
         self._in_flight: deque[list[Sequence]] = deque()
         self._roles = {role.name: role for role in roles}
@@ -79,6 +81,10 @@ class Scheduler:
         self.leases.extend()
 
     @property
+    def costs(self) -> StepCosts:
+        return self._speculator.with_head(self.pacer.costs)
+
+    @property
     def is_short_of_room(self) -> bool:
         return bool(self._roster.waiting)
 
@@ -88,43 +94,41 @@ class Scheduler:
 
     def plan(self, now: float, steps: int = 1) -> StepPlan | None:
         """The plan covers up to `steps` steps, if there is nothing to do but decode."""
-        if self._grammars.hold_up_plans or not (runnable := self.runnable()):
+        if self._verifying or self._grammars.hold_up_plans or not (runnable := self.runnable()):
             return None
         # A change of role is told to routers at once, but streams keep their pace until they are gone.
         if self._filler is not self.role and (self.role.name == "decode" or all(s.parks for s in runnable)):
             self._take_up(self.role)
-        draft = Draft(self.pacer.costs, self._shapes, self.pacer.free_s(now))
+        draft = Draft(self.costs, self._shapes, self.pacer.free_s(now))
         self._filler.fill(draft, runnable)
-        grants = draft.grants
         if steps > 1:
             steps = self._steps_for(runnable, steps) if draft.work.streams == len(runnable) else 1
-        for sequence, tokens in grants:
+        for sequence, tokens in draft.grants:
             length = sequence.computed + tokens + steps - 1
             if length > len(sequence.table.pages) * self._page_size:
                 self._roster.make_room(sequence, length, now)
-
-        grants = [grant for grant in grants if grant[0].slot >= 0]
-        if not grants:
+        if not (grants := [grant for grant in draft.grants if grant[0].slot >= 0]):
             return None
-        if draft.work.tokens:
-            grants.sort(key=lambda grant: grant[1] > 1)
-        ends_s = self.pacer.submitted(draft.work, steps, now)
-        spans = [self._advance(sequence, tokens, steps, ends_s) for sequence, tokens in grants]
-        if self.cache.layout.state:
-            carry_state(self.cache.snapshots, [sequence for sequence, _ in grants], spans, now)
-        for sequence, tokens in grants:
-            if tokens > 1 or sequence.parks or self.cache.layout.state:
-                self._publish(sequence)
-        self._in_flight.append([sequence for sequence, _ in grants])
-        self.leases.extend()
-        return StepPlan(spans, steps)
+
+        bet = Bet(draft.work)
+        if self._verifying_shapes and steps == 1 and not draft.work.tokens:
+            streams = [sequence for sequence, _ in grants]
+            bet = self._speculator.bet(streams, draft.work, self._verifying_shapes, bool(self._in_flight))
+        return None if bet.waits else self._submit(grants, steps, bet, now)
 
     def apply(self, result: StepResult, now: float) -> None:
         """Take in the result of the oldest plan that is still out."""
         self.pacer.finished(now)
         for row, (sequence, tokens) in enumerate(zip(self._in_flight.popleft(), result.tokens, strict=True)):
             if tokens and self._roster.get(sequence.id) is sequence:
-                self._accept(sequence, tokens, result.logprobs.get(row, ()), now)
+                if self._verifying:
+                    sequence.leap(len(tokens) - 1)
+                if (
+                    self._accept(sequence, tokens, result.logprobs.get(row, ()), now)
+                    and self._verifying_shapes
+                ):
+                    self._speculator.follow(sequence, tokens, result.guesses[row] if result.guesses else ())
+        self._verifying = False
         self.leases.renew_unfilled(now)
 
     def take_grammars(self) -> list[Request]:
@@ -155,37 +159,22 @@ class Scheduler:
         pages_in_use = sum(pool.in_use for pool in self.cache.tiers.ranks)
         load = Load(len(admitted), len(waiting), pages_in_use, len(self.leases))
         step_tokens = self.info.limits.max_step_tokens
-        return add_demand(load, [*admitted, *waiting], self.pacer.costs, step_tokens, self.pacer.free_s(now))
+        return add_demand(load, [*admitted, *waiting], self.costs, step_tokens, self.pacer.free_s(now))
 
     def _take_up(self, role: Role) -> None:
         limits = self.info.limits
         self._filler = role
-        self._shapes = sorted(shape for shape in role.shapes(limits) if not shape.decodes_only(limits))
+        shapes = sorted(shape for shape in role.shapes(limits) if not shape.decodes_only(limits))
+        self._shapes = [shape for shape in shapes if not shape.verifies]
+        self._verifying_shapes = [shape for shape in shapes if shape.verifies]
 
     def _start(self, start: Start, now: float) -> None:
         request = start.request
-        if problem := self._check(request):
+        if problem := problem_of(request, self.info):
             self._outputs.append(Output(request.id, status=Status.INVALID, error=problem))
         elif self._roster.get(request.id) is None:
             self._roster.waiting[request.id] = sequence = Sequence(start, self._page_size, now)
             self._grammars.arrived(sequence)
-
-    def _check(self, request: Request) -> str | None:
-        """JAX clamps an index that is out of range, so such a request must be stopped here."""
-        length, max_context = len(request.tokens), self.info.limits.max_context
-        if not 0 < length < request.max_length <= max_context:
-            return f"cannot go from {length} tokens to {request.max_length} in a context of {max_context}"
-        vocab_size = self.info.identity.vocab_size
-        biased = [token for token, _ in request.sampling.logit_bias]
-        banned = list(request.stop_tokens) if request.min_length > length else []
-        named = all(0 <= token < vocab_size for token in biased + banned)
-        if not named or np.frombuffer(request.tokens, np.uint32).max() >= vocab_size:
-            return f"token ids must be from 0 to {vocab_size - 1}"
-        if len(biased) > MAX_BIASED_TOKENS or len(banned) > MAX_STOP_TOKENS:
-            return f"the limits are {MAX_BIASED_TOKENS} biased tokens and {MAX_STOP_TOKENS} stop tokens"
-        if (request.sampling.top_logprobs or 0) > MAX_TOP_LOGPROBS:
-            return f"the limit of top_logprobs is {MAX_TOP_LOGPROBS}"
-        return None
 
     def _park(self, sequence: Sequence, now: float) -> None:
         """Only a step can save recurrent state, so a stream that has any takes one more."""
@@ -214,34 +203,26 @@ class Scheduler:
         self._roster.make_room(sequence, sequence.length, now)
         self.pulls.add_source(sequence, resume.source, now)
 
-    def _advance(self, sequence: Sequence, length: int, steps: int, ends_s: float) -> Span:
-        start = sequence.computed
-        samples = start + length == sequence.length
-        span = Span(
-            sequence.slot,
-            start,
-            length,
-            None if sequence.length > len(sequence.tokens) else sequence.tokens[start : start + length],
-            sequence.table.pages[:],
-            sequence.sampling if samples else None,
-        )
-        if samples and not sequence.counted:
-            sequence.counted = True
-            if sequence.request.sampling.penalises:
-                span = span._replace(history=History(sequence.tokens[:], sequence.prompt_length))
-        if samples and sequence.request.grammar:
-            span = span._replace(constrained=True)
-            self._grammars.planned(sequence)
-        sequence.computed += length + steps - 1
-        if samples:
-            sequence.length += steps
-            if sequence.streaming:
-                sequence.due_s += steps * sequence.tpot_s
-            else:
-                sequence.streaming, sequence.due_s = True, ends_s + sequence.tpot_s
-            sequence.overdue_s = None
-        self.pulls.say_ready(sequence)
-        return span
+    def _submit(self, grants: list[Grant], steps: int, bet: Bet, now: float) -> StepPlan:
+        if bet.work.tokens or bet.guesses:
+            grants.sort(key=lambda grant: grant[1] > 1 or grant[0] in bet.guesses)
+        ends_s = self.pacer.submitted(bet.work, steps, now, bet.kind)
+        sequences, spans = [sequence for sequence, _ in grants], []
+        for sequence, tokens in grants:
+            spans.append(span := sequence.advance(tokens, steps, ends_s, bet.guesses.get(sequence, ())))
+            if span.constrained:
+                self._grammars.planned(sequence, span)
+            if sequence.owes_ready:
+                self.pulls.say_ready(sequence)
+        if recurrent := self.cache.layout.state is not None:
+            carry_state(self.cache.snapshots, sequences, spans, now)
+        for sequence, tokens in grants:
+            if tokens > 1 or sequence.parks or (recurrent and sequence.computed <= len(sequence.tokens)):
+                self._publish(sequence)
+        self._in_flight.append(sequences)
+        self._verifying = bool(bet.guesses)
+        self.leases.extend()
+        return StepPlan(spans, steps, bet.kind.head_guesses if bet.kind else 0)
 
     def _publish(self, sequence: Sequence) -> None:
         known = min(sequence.computed, len(sequence.tokens))
@@ -252,7 +233,8 @@ class Scheduler:
         elif known // self._page_size > sequence.table.published:
             self.cache.publish(sequence.table, known - known % self._page_size)
 
-    def _accept(self, sequence: Sequence, tokens: TokenIds, scores: Scores, now: float) -> None:
+    def _accept(self, sequence: Sequence, tokens: TokenIds, scores: Scores, now: float) -> bool:
+        """Whether the sequence goes on."""
         stop_tokens = sequence.request.stop_tokens
         if min(tokens) < 0 or not stop_tokens.isdisjoint(tokens):
             last = next(index for index, token in enumerate(tokens) if token < 0 or token in stop_tokens)
@@ -260,7 +242,7 @@ class Scheduler:
             tokens, scores = tokens[: last + stopped], scores[: last + stopped]
             sequence.tokens.extend(tokens)
             self._end(sequence, Status.STOP if stopped else Status.FAILED, tokens, scores, now)
-            return
+            return False
         sequence.tokens.extend(tokens)
         if len(sequence.tokens) == sequence.request.max_length:
             self._end(sequence, Status.LENGTH, tokens, scores, now)
@@ -271,6 +253,8 @@ class Scheduler:
             self._outputs.append(
                 Output(sequence.id, tokens, Status.RUNNING, sequence.cached_tokens, "", scores)
             )
+            return True
+        return False
 
     def _end(self, sequence: Sequence, status: Status, tokens: TokenIds, scores: Scores, now: float) -> None:
         self._publish(sequence)

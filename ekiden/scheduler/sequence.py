@@ -1,5 +1,6 @@
 """A request's state inside one worker."""
 
+import collections.abc
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -7,6 +8,8 @@ from functools import cached_property
 from ekiden.cache.table import PageTable
 from ekiden.core.messages import Source, Start
 from ekiden.core.request import Pace, Sampling
+from ekiden.core.step import History, Span
+from ekiden.scheduler.guessers import Head, Lookup
 
 
 class Sequence:
@@ -43,7 +46,44 @@ class Sequence:
         self.parks = start.hand_off
         self.owes_ready = start.held or start.hand_off
         self.end_length = self.length + 1 if start.hand_off else request.max_length
+        self.lookup, self.head = Lookup(self.tokens), Head()
         self.set_pace(request.pace, now)
+
+    def advance(self, length: int, steps: int, ends_s: float, guesses: collections.abc.Sequence[int]) -> Span:
+        """Count a span as done, and its guesses as wrong. Its plan is expected to end at `ends_s`."""
+        start, request = self.computed, self.request
+        end = start + length
+        tokens = None if self.length > len(self.tokens) else self.tokens[start:end]
+        self.computed = end + steps - 1
+        if end < self.length:
+            return Span(
+                self.slot, start, length, tokens, self.table.pages[:], None, next_token=self.tokens[end]
+            )
+
+        span = Span(
+            self.slot, start, length, tokens, self.table.pages[:], self.sampling, None, bool(request.grammar)
+        )
+        if guesses and tokens:
+            span = span._replace(length=1 + len(guesses), tokens=[*tokens, *guesses], guesses=len(guesses))
+        if not self.counted:
+            self.counted = True
+            if request.sampling.penalises:
+                span = span._replace(history=History(self.tokens[:], self.prompt_length))
+        self.length += steps
+        if self.streaming:
+            self.due_s += steps * self.tpot_s
+        else:
+            self.streaming, self.due_s = True, ends_s + self.tpot_s
+        self.overdue_s = None
+        return span
+
+    def leap(self, right_guesses: int) -> None:
+        if right_guesses:
+            self.length += right_guesses
+            self.due_s += right_guesses * self.tpot_s
+            self.computed += right_guesses if self.slot >= 0 else 0
+            if self.parks:  # it was told to while the step ran
+                self.end_length = min(self.end_length + right_guesses, self.request.max_length)
 
     def set_pace(self, pace: Pace, now: float) -> None:
         self.arrived_s = now

@@ -11,8 +11,8 @@ def work_of(plan: StepPlan, shapes: Sequence[StepShape], limits: Limits) -> Work
     ranks = [Work()] * limits.ranks
     for span in plan.spans:
         rank = span.slot // limits.rank_sequences
-        if span.length == 1:
-            ranks[rank] = ranks[rank].with_streams(1, span.start + 1)
+        if span.length == 1 + span.guesses:
+            ranks[rank] = ranks[rank].with_streams(span.length, span.start + span.length)
         else:
             ranks[rank] = ranks[rank].with_chunk(span.start, span.length)
     return joint_work(ranks, smallest_shape(shapes, limits, plan.spans).tokens)

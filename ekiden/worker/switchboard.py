@@ -67,7 +67,7 @@ class Switchboard:
         state = (
             scheduler.load(now),
             scheduler.role.name,
-            scheduler.pacer.costs,
+            scheduler.costs,
             scheduler.pacer.prefill_busy_s,
         )
         ranks = [pool.take_changes() for pool in tiers.ranks]

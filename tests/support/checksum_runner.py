@@ -21,6 +21,7 @@ VOCAB_SIZE = 200
 POISON = VOCAB_SIZE - 1  # a prompt that starts with it has logits that are not finite
 _LINK = Link(0, 0)  # so that pulling always beats recomputing, however quick the steps prove
 COSTS = Costs(StepCosts(0.01, 0, 1e-3, 1e-3, 1e-6, 1e-7, 1), Links(_LINK, _LINK, _LINK))
+COPYING = 3  # with this seed a reply mostly repeats itself, so lookup guesses well
 _RUBBISH = 0xBAD
 
 
@@ -32,6 +33,8 @@ def next_token(context, seed, banned=(), allowed=None):
     """A ban gives way to a mask that leaves nothing else."""
     allowed = range(VOCAB_SIZE - 1) if allowed is None else allowed
     choices = [token for token in allowed if token not in banned] or allowed if banned else allowed
+    if seed == COPYING and len(context) % 9 and len(context) > 5 and context[-5] in choices:
+        return context[-5]
     return choices[checksum(context, seed) % len(choices)] if len(choices) else -1
 
 
@@ -60,7 +63,7 @@ class ChecksumRunner:
 
     def __init__(self, info, shapes):
         self.info = info
-        self.computed_tokens = 0
+        self.computed_tokens = self.right_guesses = self.wrong_guesses = 0
         self._shapes = sorted(shapes)
         self._layout = layout = info.identity.layout
         self.pool = np.full(layout.frame_shape(info.pages), _RUBBISH, layout.frame_dtype)
@@ -83,6 +86,8 @@ class ChecksumRunner:
             max(Counter(s.slot // self.info.limits.rank_sequences for s in midways).values(), default=0)
             <= MAX_MIDWAYS
         )
+        if any(span.guesses for span in plan.spans):
+            assert all(s.length == 1 + s.guesses and s.sampling and not s.save for s in plan.spans)
         saved = [page for span in plan.spans for page in span.save] + [
             p for s in midways for p in s.midway.pages
         ]
@@ -90,13 +95,16 @@ class ChecksumRunner:
 
         for span in plan.spans:
             self._begin(span)
-        result = StepResult([[] for _ in plan.spans])
+        result = StepResult(
+            [[] for _ in plan.spans], guesses=[[] for _ in plan.spans] * bool(plan.head_guesses)
+        )
+        self._head_guesses = plan.head_guesses
         for row, span in enumerate(plan.spans):
             if span.sampling and span.sampling.top_logprobs is not None:
                 result.logprobs[row] = []
             for step in range(plan.steps):
                 context = self._compute(span._replace(start=span.start + step, tokens=None) if step else span)
-                draw = span, context, result.tokens[row], result.logprobs.get(row, [])
+                draw = span, context, result, row
                 if span.constrained:
                     self._draws.append(draw)
                 elif span.sampling:
@@ -113,7 +121,8 @@ class ChecksumRunner:
         assert masks.keys() == {span.slot for span, *_ in draws}
         for draw in draws:
             bits = np.unpackbits(np.frombuffer(masks[draw[0].slot], np.uint8), bitorder="little")
-            self._draw(*draw, allowed=np.flatnonzero(bits[:VOCAB_SIZE]).tolist())
+            rows = bits.reshape(1 + draw[0].guesses, -1)[:, :VOCAB_SIZE]
+            self._draw(*draw, allowed=[np.flatnonzero(row).tolist() for row in rows])
 
     def read_pages(self, pages):
         assert len(pages) in self._layout.frame_sizes
@@ -136,6 +145,7 @@ class ChecksumRunner:
             }
         if span.start == 0:
             self._states[span.slot] = 0
+        assert span.sampling or span.next_token >= 0
         if span.history:
             self._histories[span.slot] = list(span.history.tokens), span.history.prompt_length
 
@@ -162,13 +172,25 @@ class ChecksumRunner:
             assert self._states[span.slot] == checksum(context)
         return context
 
-    def _draw(self, span, context, tokens, logprobs, allowed=None):
+    def _draw(self, span, context, result, row, allowed=None):
         banned = {token for token, bias in span.sampling.logit_bias if bias == -math.inf}
-        token = -1 if context[0] == POISON else next_token(context, span.sampling.seed, banned, allowed)
-        if span.sampling.penalises:
-            counted, _ = self._histories[span.slot]
-            assert counted == context
-            counted.append(token % 2**31)
-        self._last[span.slot] = token
-        tokens.append(token)
-        logprobs.append(Logprobs(-len(context), [token], [-len(context)]))
+        length = len(context) - span.guesses
+        context, guesses, seed = context[:length], context[length:], span.sampling.seed
+        for at, guess in enumerate([*guesses, None]):
+            token = -1 if context[0] == POISON else next_token(context, seed, banned, allowed and allowed[at])
+            if span.sampling.penalises:
+                counted, _ = self._histories[span.slot]
+                assert counted == context
+                counted.append(token % 2**31)
+            result.tokens[row].append(token)
+            result.logprobs.get(row, []).append(Logprobs(-len(context), [token], [-len(context)]))
+            if token != guess:
+                break
+            context.append(token)
+        self.right_guesses += at
+        self.wrong_guesses += span.guesses - at
+        self._last[span.slot], self._states[span.slot] = token, checksum(context)
+        if self._head_guesses:  # a head that is wrong at every fourth position
+            assert span.start + span.length + self._head_guesses <= len(span.pages) * self._layout.page_size
+            truth = continuation([*context, token], self._head_guesses, seed)
+            result.guesses[row] += [one * bool(at % 4) for at, one in enumerate(truth, len(context))]

@@ -104,7 +104,13 @@ class ToyWorker:
 
     def _constrain(self):
         if draws := self.scheduler.take_constrained():
-            masks = {draw.slot: np.isin(range(256), toy_grammar(draw.generated)) for draw in draws}
+            masks = {
+                slot: [
+                    np.isin(range(256), toy_grammar([*generated, *guesses[:at]]))
+                    for at in range(1 + len(guesses))
+                ]
+                for slot, _, generated, guesses in draws
+            }
             self.runner.constrain(
                 {slot: np.packbits(mask, bitorder="little").tobytes() for slot, mask in masks.items()}
             )

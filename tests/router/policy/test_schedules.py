@@ -6,7 +6,7 @@ import pytest
 
 from ekiden.core.messages import SetRole
 from router.generation import JobError, Targets
-from tests.support.checksum_runner import POISON, continuation, next_token
+from tests.support.checksum_runner import COPYING, POISON, continuation, next_token
 from tests.support.toy_cluster import TIMEOUT_S, ToyCluster, toy_grammar
 
 
@@ -28,6 +28,7 @@ class Storm:
             remote=rng.choice([True, False]),
             pages=rng.choice([16, 24, 64]),
             snapshot_pages=rng.choice([0, 1, 3]),
+            **rng.choice([{}, {"max_guesses": 7}, {"max_guesses": 7, "head_guesses": 3}]),
             ranks=rng.choice([1, 1, 2, 3]),
             host_pages=rng.choice([0, 3, 40]),
         )
@@ -39,7 +40,7 @@ class Storm:
         prompt = rng.choice(self.histories)[: rng.randint(1, 40)] + [7] * rng.choice([0, 0, 1, 4])
         job = {
             "max_tokens": rng.choice([1, 2, 5, 20]),
-            "seed": rng.randrange(2),
+            "seed": rng.choice([0, 1, COPYING, COPYING]),
             "stop_tokens": rng.choice([(), range(30)]),
             "min_tokens": rng.choice([0, 0, 3]),
         }
