@@ -4,7 +4,8 @@
 
 `compare` tunes every policy and gives the ratio. `vary` repeats it over other links and costs of context,
 `ablate` takes our mechanisms out one at a time, and `overload` runs three times our capacity.
-With `--halves`, it tunes on the even conversations and reports the odd ones. Results are kept in
+With `--halves`, it tunes on the even conversations and reports the odd ones. A search takes hours;
+repeat `--form` to have it choose among those alone, at `--load`. Results are kept in
 `--results`, so the commands build on each other; delete that file after changing a policy.
 """
 
@@ -35,18 +36,37 @@ class Result:
 
 
 class Study:
-    def __init__(
-        self, lab: Lab, setting: Setting, start: Form, load: float | None, families: list[str]
-    ) -> None:
+    def __init__(self, lab: Lab, setting: Setting) -> None:
         self.lab, self.setting = lab, setting
         self.results: dict[str, Result] = {}
+
+    @property
+    def ours(self) -> Result:
+        return self.results[OWN_POLICY]
+
+    @property
+    def rival(self) -> Result:
+        return self.results[self._best_baseline()]
+
+    def search(self, start: Form, load: float | None, families: list[str]) -> None:
         for family in families:
-            form, load = self._tune(setting, replace(start, policy=FAMILIES[family][0]), load)
-            if report := lab.capacity(setting, form, load):
-                self.results[family] = Result(form, report)
-        self.ours = self.results[OWN_POLICY]
-        best = max(self.results.keys() - {OWN_POLICY}, key=lambda name: self.results[name].capacity)
-        self.rival = self.results[best] = self._second_chance(self.results[best])
+            form, load = self._tune(self.setting, replace(start, policy=FAMILIES[family][0]), load)
+            self._measure(family, form, load)
+        self.results[self._best_baseline()] = self._second_chance(self.rival)
+
+    def choose(self, forms: list[Form], load: float) -> None:
+        """For each family, the best of its forms at one load."""
+        for family, policies in FAMILIES.items():
+            if own := [form for form in forms if form.policy in policies]:
+                best = max(own, key=lambda form: self.lab.merit(_for_tuning(self.setting), form, load))
+                self._measure(family, best, load)
+
+    def _measure(self, family: str, form: Form, first_load: float) -> None:
+        if report := self.lab.capacity(self.setting, form, first_load):
+            self.results[family] = Result(form, report)
+
+    def _best_baseline(self) -> str:
+        return max(self.results.keys() - {OWN_POLICY}, key=lambda name: self.results[name].capacity)
 
     def _second_chance(self, result: Result) -> Result:
         """The best baseline, and it alone, may also try other splits on the very traffic that is reported."""
@@ -108,8 +128,11 @@ class Study:
     def _tune(
         self, setting: Setting, start: Form, load: float | None, *, splits_only: bool = False
     ) -> tuple[Form, float]:
-        tuning = replace(setting, half=setting.half and "even", duration_s=min(TUNING_S, setting.duration_s))
-        return self.lab.best_form(tuning, start, load, splits_only=splits_only)
+        return self.lab.best_form(_for_tuning(setting), start, load, splits_only=splits_only)
+
+
+def _for_tuning(setting: Setting) -> Setting:
+    return replace(setting, half=setting.half and "even", duration_s=min(TUNING_S, setting.duration_s))
 
 
 def show(title: str, report: Report) -> None:
@@ -126,16 +149,22 @@ def main(
     duration: float = 300,
     halves: bool = typer.Option(False, help="Tune on the even conversations, and report the odd ones."),
     prefill_workers: int = typer.Option(2, help="Where each search starts."),
-    decode_ranks: int = typer.Option(1, help="Likewise."),
     load: float | None = typer.Option(None, help="Likewise. By default it is estimated."),
     policies: str = "lmetric,ekiden,dynamo,llm-d,round-robin",
+    form: list[str] = typer.Option([], help="POLICY:PREFILL_WORKERS:LOCAL_TOKENS:PREFILL_RANKS:DECODE_RANKS"),  # noqa: B008
+    speculation: str = "none",
     config: str = "examples/qwen3.5-397b-v7.yaml",
     model: str | None = None,
     results: Path = Path("policy-results.jsonl"),
 ) -> None:
-    setting = Setting(config, model, workload, tpot_ms, duration, "odd" if halves else None)
-    start = Form(OWN_POLICY, prefill_workers, decode_ranks=decode_ranks)
-    study = Study(Lab(results), setting, start, load, policies.split(","))
+    setting = Setting(
+        config, model, workload, tpot_ms, duration, "odd" if halves else None, speculation=speculation
+    )
+    study = Study(Lab(results), setting)
+    if form:
+        study.choose(list(map(Form.parse, form)), load or 100)
+    else:
+        study.search(Form(OWN_POLICY, prefill_workers), load, policies.split(","))
     actions = {"compare": study.compare, "colocated": study.against_colocated, "vary": study.vary}
     actions |= {"ablate": study.ablate, "overload": study.overload}
     for part in parts:

@@ -64,6 +64,7 @@ class Setting:
     context_cost: float = 1
     host_cache_gib: float | None = None
     seed: int = 0
+    speculation: str = "none"
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Form:
     prefill_ranks: int = 1
     decode_ranks: int = 1
     without: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Form":
+        policy, workers, local_tokens, prefill_ranks, decode_ranks = text.split(":")
+        return cls(policy, int(workers), int(local_tokens), 8192, int(prefill_ranks), int(decode_ranks))
 
     def __str__(self) -> str:
         pools = (
@@ -117,6 +123,11 @@ class Lab:
             _scenario(setting, form), first_load, lambda _, load: self.run(setting, form, load)
         ).best
 
+    def merit(self, setting: Setting, form: Form, load: float) -> float:
+        """Leaving the large prompts unserved makes the rest look good, so that counts against a form."""
+        report = self.run(setting, form, load)
+        return report.tokens_per_s_within_targets * (report.large_prefills_served or 0)
+
     def best_form(
         self, setting: Setting, start: Form, load: float | None = None, *, splits_only: bool = False
     ) -> tuple[Form, float]:
@@ -127,9 +138,7 @@ class Lab:
             tried: dict[Form, float] = {}
             while form not in tried or any(other not in tried for other in neighbours(form, splits_only)):
                 other = next(one for one in (form, *neighbours(form, splits_only)) if one not in tried)
-                report = self.run(setting, other, load)
-                # Leaving the large prompts unserved makes the rest look good, so that counts against a form.
-                tried[other] = report.tokens_per_s_within_targets * (report.large_prefills_served or 0)
+                tried[other] = self.merit(setting, other, load)
                 form = other if tried[other] > 1.005 * tried[form] else form
             attainment = self.run(setting, form, load).attainment or 0
             if 0.6 < attainment < 0.95:
@@ -190,6 +199,7 @@ def _scenario(setting: Setting, form: Form) -> Scenario:
         "kv_transfer": "grpc" if setting.link == "grpc" else "dcn",
         "remote_prefill": "auto" if form.local_tokens else "always",
         "slo": {},
+        "speculation": setting.speculation,
         "max_queue": 1_000_000,
     }
     base = Config.model_validate(keys)

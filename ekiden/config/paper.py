@@ -21,6 +21,12 @@ class PaperWorker:
     info: RunnerInfo
     costs: Costs
     chips: float
+    head_acceptance: float
+
+    @property
+    def acceptance_length(self) -> float:
+        """The tokens that a stream gets from a step that verifies all the head's guesses."""
+        return sum(self.head_acceptance**depth for depth in range(self.info.limits.head_guesses + 1))
 
 
 def profile_of(config: Config) -> Profile:
@@ -61,13 +67,16 @@ def paper_worker(config: Config, role: RoleName) -> PaperWorker:
         host_pages=host_pages,
         page_share=installation.kv_copies / installation.tensor_parallel,
     )
-    return PaperWorker(info, _costs(config, installation), installation.chips)
+    return PaperWorker(
+        info, _costs(config, installation), installation.chips, installation.profile.head_acceptance
+    )
 
 
 def _install(config: Config, role: RoleName) -> tuple[Installation, RunnerInfo]:
     shape, settings = read_shape(fetch(config.model, weights=False)), config.engine_settings(role, 1)
     platform = "cpu" if config.hardware == "auto" else config.hardware.partition("-")[0]
-    layout, limits = engine_sizes(settings, shape, platform)
+    # On paper there is no text in which to look guesses up.
+    layout, limits = engine_sizes(replace(settings, speculation="none"), shape, platform)
     quantized = shape.quantized or config.quantization != "auto"
     weight_bytes = 1 if quantized else bytes_of(compute_dtype(settings, platform))
     installation = Installation(

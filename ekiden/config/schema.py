@@ -16,6 +16,7 @@ from ekiden.core.settings import (
     KvDtype,
     Quantization,
     RoleName,
+    SpeculationMode,
     StateDtype,
 )
 
@@ -28,6 +29,7 @@ ENGINE_KEYS = {
     "quantization",
     "kv_dtype",
     "state_dtype",
+    "speculation",
     "max_context",
     "page_size",
 }
@@ -142,6 +144,7 @@ class ProfileOverrides(Section):
     ici_bytes_per_s: Rate | None = None
     host_tier_bytes_per_s: Rate | None = None
     pull_latency_s: NotNegative | None = None
+    head_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
     step: StepPrices = StepPrices()
 
 
@@ -156,7 +159,7 @@ class Config(Access):
     quantization: Quantization = "auto"
     kv_dtype: KvDtype = "auto"
     state_dtype: StateDtype = "auto"
-    speculation: Literal["auto", "none"] = "auto"
+    speculation: SpeculationMode = "auto"
     max_context: int | None = Field(default=None, ge=2, le=1 << 24)
     page_size: int | None = Field(default=None, ge=1, le=4096)
     compile_cache: Text = "~/.cache/ekiden/compiled"

@@ -31,6 +31,9 @@ class Profile:
     host_tier_bytes_per_s: float = 5e9  # for each chip
     pull_latency_s: float = 3e-3
 
+    # On paper, the chance that a guess of the prediction head is right if those before it were. Assumed.
+    head_acceptance: float = 0.75
+
 
 PROFILES = {
     "tpu-v7": Profile(2, 192 * _GIB, 7380e9, 2307e12, 4614e12, 100e9, 240e9, 2.00),

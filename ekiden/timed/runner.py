@@ -18,7 +18,6 @@ from ekiden.timed.work import work_of
 
 NO_BYTES: Frame = np.empty(0)
 _ORDINARY_TOKENS = range(300, 30_000)  # in most vocabularies, neither control tokens nor raw bytes
-HEAD_ACCEPTANCE = 0.75
 
 
 class TimedRunner:
@@ -26,7 +25,10 @@ class TimedRunner:
 
     compilations = 0
 
-    def __init__(self, info: RunnerInfo, costs: StepCosts, shapes: Iterable[StepShape]) -> None:
+    def __init__(
+        self, info: RunnerInfo, costs: StepCosts, shapes: Iterable[StepShape], head_acceptance: float = 0
+    ) -> None:
+        self._head_acceptance = head_acceptance
         self.info = info
         self._costs = costs
         self._shapes = sorted(shapes)
@@ -82,7 +84,7 @@ class TimedRunner:
         """As a prediction head would, which is right most of the time."""
         draws = _draws(span, drawn, count)
         return [
-            self._vocabulary[(draw + (draw > HEAD_ACCEPTANCE * 2**32)) % len(self._vocabulary)]
+            self._vocabulary[(draw + (draw > self._head_acceptance * 2**32)) % len(self._vocabulary)]
             for draw in draws
         ]
 

@@ -168,7 +168,7 @@ def _equip_timed(config: Config, group: Group, member: Member, parts: Parts) -> 
     roles = roles_for(member.role, parts.roles, changes=config.roles_change)
     costs, page_size = paper.costs.scaled(config.time_scale), paper.info.identity.layout.page_size
     return Equipment(
-        TimedRunner(paper.info, costs.step, shapes_for(roles, paper.info.limits)),
+        TimedRunner(paper.info, costs.step, shapes_for(roles, paper.info.limits), paper.head_acceptance),
         parts.timed_transport(costs.links, page_size, [one.id for one in group.members]),
         roles,
         costs,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
+from ekiden.config.paper import paper_worker
 from ekiden.config.schema import Pool
 from ekiden.core.errors import EkidenError
 from ekidenctl.load.render import print_report
@@ -50,7 +51,11 @@ def show_simulation(scenario: Scenario, load: float | None, *, as_json: bool) ->
         )
     what = "Simulated capacity" if load is None else "Simulated"
     title = f"{what}: {scenario.workload.name} on {describe_pools(scenario)}, policy {scenario.policy}"
-    print_report(best, title, as_json=as_json, simulated=True, policy=scenario.policy)
+    length = round(paper_worker(scenario.config, "decode").acceptance_length, 2)
+    title += f", acceptance length {length:g}" * (length > 1)
+    print_report(
+        best, title, as_json=as_json, simulated=True, policy=scenario.policy, acceptance_length=length
+    )
 
 
 def _layout(pool: Pool) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
@@ -49,11 +50,15 @@ class SimWorker:
 
     def __init__(self, world: World, name: str, group: str, roles: list[Role], paper: PaperWorker) -> None:
         self._world, self._clock, self._random = world, world.clock, world.random
-        self._truth = paper.costs
-        belief = paper.costs.step.scaled(self._noise(_BELIEF_ERROR) for _ in range(PRICES))
-        self.hello = Hello(name, name, group, roles[0].name, 0, paper.info, paper.costs._replace(step=belief))
-        self.scheduler = Scheduler(paper.info, roles, belief, world.transfer_timeout_s)
-        self._shapes = sorted(shapes_for(roles, paper.info.limits))
+        # Speculation is priced, not acted out: each of a stream's tokens takes its share of a verifying step.
+        limits = paper.info.limits
+        step = paper.costs.step._replace(guesses=limits.head_guesses, accepted=paper.acceptance_length)
+        self._truth = paper.costs._replace(step=step)
+        info = replace(paper.info, limits=replace(limits, max_guesses=0, head_guesses=0))
+        belief = step.scaled(self._noise(_BELIEF_ERROR) for _ in range(PRICES))
+        self.hello = Hello(name, name, group, roles[0].name, 0, info, paper.costs._replace(step=belief))
+        self.scheduler = Scheduler(info, roles, belief, world.transfer_timeout_s)
+        self._shapes = sorted(shapes_for(roles, info.limits))
         self._switchboard = Switchboard(self.scheduler)
         self._line = self._switchboard.connect(lambda report: world.deliver(self, report, self._last_step_s))
         self._coast: _Coast | None = None
