@@ -36,6 +36,16 @@ class Batch(NamedTuple):
             cu_q_lens=jnp.clip(self.cu_q_lens, first, end),
         )
 
+    def shortened(self, lengths: jax.Array) -> tuple["Batch", jax.Array]:
+        """With at most the first `lengths` tokens of each span. Also gives the row that each came from."""
+        dropped = jnp.maximum(jnp.diff(self.cu_q_lens) - lengths, 0)
+        dropped_before = jnp.cumulative_sum(dropped, include_initial=True)
+        short = self._replace(kv_lens=self.kv_lens - dropped, cu_q_lens=self.cu_q_lens - dropped_before)
+        rows = jnp.minimum(
+            jnp.arange(self.positions.size) + dropped_before[short.owners()], self.positions.size - 1
+        )
+        return short._replace(positions=self.positions[rows]), rows
+
     def owners(self) -> jax.Array:
         """[T], each token's span. Padding tokens get the last."""
         return jnp.sum(jnp.arange(self.positions.size)[:, None] >= self.cu_q_lens[None, 1:-1], axis=1)

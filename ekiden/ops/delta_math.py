@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ekiden.ops.xla_decode import pick
-
 _LEAST_LOG_DECAY = -30.0  # leaves nothing that float32 can see, and keeps a chunk's sums small and exact
 
 _product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -22,9 +20,6 @@ class Tokens(NamedTuple):
     values: jax.Array  # [C, value_heads, value_dim]
     beta: jax.Array  # [C, value_heads]
     log_decay: jax.Array  # [C, value_heads]
-
-    def at(self, rows: jax.Array) -> "Tokens":
-        return Tokens._make(pick(part, rows) for part in self)
 
     def only(self, real: jax.Array) -> "Tokens":
         """With zeros for the other tokens, which then leave the matrices as they are."""

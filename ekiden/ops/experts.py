@@ -50,6 +50,7 @@ class Experts(Protocol):
 class Rows(NamedTuple):
     """A row for each choice, sorted by expert. Those for other devices come last."""
 
+    experts: jax.Array  # [T * per_token]
     tokens: jax.Array  # [T * per_token]
     weights: jax.Array  # [T * per_token]
     edges: jax.Array  # [local + 1], where each expert's rows start, and where the last one's end
@@ -59,13 +60,13 @@ class Rows(NamedTuple):
         total: jax.Array,
         x: jax.Array,
         places: jax.Array,
-        end: jax.Array,
+        real: jax.Array,
         apply: Callable[[jax.Array], jax.Array],
     ) -> jax.Array:
-        """Pass the rows at `places` through `apply`, and add those before `end` to their tokens' totals."""
+        """Pass the rows at `places` through `apply`, and add the real ones to their tokens' totals."""
         tokens = pick(self.tokens, places)
-        out = apply(pick(x, tokens)) * pick(self.weights, places)[:, None]
-        targets = jnp.where(places < end, tokens, len(total))
+        out = apply(pick(x, tokens)) * pick(self.weights, places)[..., None]
+        targets = jnp.where(real, tokens, len(total))
         return total.at[targets].add(out, mode="drop", wrap_negative_indices=False)
 
 
@@ -75,6 +76,7 @@ def sort_rows(choices: Choices, down: Matrix) -> Rows:
     counts = jnp.zeros(experts, jnp.int32).at[groups].add(1, mode="drop")
     order = jnp.argsort(groups)
     return Rows(
+        experts=pick(groups, order),
         tokens=order // choices.experts.shape[1],
         weights=pick(choices.weights.reshape(-1), order).astype(jnp.float32),
         edges=jnp.cumulative_sum(counts, include_initial=True),

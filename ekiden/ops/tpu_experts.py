@@ -34,7 +34,8 @@ class TpuExperts:
                     return _grouped(gated(_grouped(inputs, gate_up, counts)), down, counts)
                 return _grouped(_grouped(inputs, gate_up, counts, "silu"), down, counts)
 
-            return rows.add(total, x, slab * height + jnp.arange(height), rows.edges[-1], network)
+            places = slab * height + jnp.arange(height)
+            return rows.add(total, x, places, places < rows.edges[-1], network)
 
         total: jax.Array = lax.fori_loop(0, -(-rows.edges[-1] // height), take_slab, jnp.zeros(x.shape))
         return total.astype(x.dtype)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,14 @@ _Done: TypeAlias = tuple[jax.Array, jax.Array]
 """The output so far, and matrices."""
 
 
+class _Mixed(NamedTuple):
+    """All rows, after the convolution. A turn takes its own apart while they are in the cache."""
+
+    qkv: jax.Array
+    beta: jax.Array
+    log_decay: jax.Array
+
+
 @dataclass(frozen=True, slots=True)
 class XlaDeltaRule:
     layout: StateLayout
@@ -48,14 +56,17 @@ class XlaDeltaRule:
     def advance(
         self, inputs: DeltaInputs, weights: DeltaWeights[jax.Array], state: State[jax.Array], batch: Batch
     ) -> tuple[jax.Array, State[jax.Array]]:
+        b, a = inputs.b.astype(jnp.float32), inputs.a.astype(jnp.float32)
+        log_decay = -jnp.exp(weights.a_log)[None] * jax.nn.softplus(a + weights.dt_bias[None])
+
         def advance_part(part: Batch, progress: Progress) -> Progress:
             out, (taps, matrices) = progress
             convolved, taps = convolve(inputs.qkv, weights.convolution, taps, self.layout.taps_dtype, part)
-            tokens = self._prepare(convolved, inputs, weights)
-            done = self._advance_streams(tokens, part, (out, matrices))
+            mixed = _Mixed(jax.nn.silu(convolved), jax.nn.sigmoid(b), log_decay)
+            done = self._advance_streams(mixed, part, (out, matrices))
             if not part.decodes_only:
                 done = lax.fori_loop(
-                    part.decodes, part.spans, partial(self._advance_prompt, tokens, part), done
+                    part.decodes, part.spans, partial(self._advance_prompt, mixed, part), done
                 )
             return done[0], State(taps, done[1])
 
@@ -63,21 +74,18 @@ class XlaDeltaRule:
         out, state = advance_in_parts(advance_part, batch, (out, state))
         return out.astype(inputs.qkv.dtype), state
 
-    def _prepare(self, convolved: jax.Array, inputs: DeltaInputs, weights: DeltaWeights[jax.Array]) -> Tokens:
-        layout, mixed = self.layout, lax.optimization_barrier(jax.nn.silu(convolved))
-        edge = 2 * layout.key_heads * layout.key_dim
-        pairs = mixed[:, :edge].reshape(len(mixed), 2, layout.key_heads, layout.key_dim)
-        pairs *= lax.optimization_barrier(lax.rsqrt((pairs * pairs).sum(-1, keepdims=True) + _NORM_EPS))
-        b, a = inputs.b.astype(jnp.float32), inputs.a.astype(jnp.float32)
-        return Tokens(
-            queries=pairs[:, 0] * layout.key_dim**-0.5,
-            keys=pairs[:, 1],
-            values=mixed[:, edge:].reshape(len(mixed), layout.value_heads, layout.value_dim),
-            beta=jax.nn.sigmoid(b),
-            log_decay=-jnp.exp(weights.a_log)[None] * jax.nn.softplus(a + weights.dt_bias[None]),
+    def _tokens(self, mixed: _Mixed, rows: jax.Array) -> Tokens:
+        layout, (qkv, beta, log_decay) = (
+            self.layout,
+            lax.optimization_barrier([pick(part, rows) for part in mixed]),
         )
+        edge = 2 * layout.key_heads * layout.key_dim
+        pairs = qkv[:, :edge].reshape(len(rows), 2, layout.key_heads, layout.key_dim)
+        pairs *= lax.optimization_barrier(lax.rsqrt((pairs * pairs).sum(-1, keepdims=True) + _NORM_EPS))
+        values = qkv[:, edge:].reshape(len(rows), layout.value_heads, layout.value_dim)
+        return Tokens(pairs[:, 0] * layout.key_dim**-0.5, pairs[:, 1], values, beta, log_decay)
 
-    def _advance_streams(self, tokens: Tokens, batch: Batch, done: _Done) -> _Done:
+    def _advance_streams(self, mixed: _Mixed, batch: Batch, done: _Done) -> _Done:
         """The leading one-token spans, whose numbers are also those of their rows."""
         width = 1 if on_cpu() else min(batch.slots.size, _STREAMS_A_TURN)
         # A turn of one is never padding, and on a CPU a write that might be dropped is many times slower.
@@ -85,7 +93,7 @@ class XlaDeltaRule:
 
         def advance_one(row: jax.Array, matrices: jax.Array) -> _Done:
             old = self._recall(matrices, pick(batch.slots, row), pick(batch.kv_lens, row) > 1)
-            return take_token(tokens.at(row[None]), old)
+            return take_token(self._tokens(mixed, row[None]), old)
 
         def turn(index: jax.Array, done: _Done) -> _Done:
             out, matrices = done
@@ -98,7 +106,7 @@ class XlaDeltaRule:
         out, matrices = lax.fori_loop(0, -(-batch.decodes // width), turn, done)
         return out, matrices
 
-    def _advance_prompt(self, tokens: Tokens, batch: Batch, span: jax.Array, done: _Done) -> _Done:
+    def _advance_prompt(self, mixed: _Mixed, batch: Batch, span: jax.Array, done: _Done) -> _Done:
         """One span, a chunk at a time. Its matrices are rounded for the slot only once, at the end."""
         out, matrices = done
         start, end = pick(batch.cu_q_lens, span), pick(batch.cu_q_lens, span + 1)
@@ -110,7 +118,7 @@ class XlaDeltaRule:
             first = jnp.minimum(row, len(out) - height)  # the last chunk moves up to fit
             rows = first + jnp.arange(height)
             real = (rows >= row) & (rows < end)
-            new, own = take_chunk(tokens.at(rows).only(real), own)
+            new, own = take_chunk(self._tokens(mixed, rows).only(real), own)
             new = jnp.where(real[:, None, None], new, lax.dynamic_slice_in_dim(out, first, height))
             return lax.dynamic_update_slice_in_dim(out, lax.optimization_barrier(new), first, 0), own
 

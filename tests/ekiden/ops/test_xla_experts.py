@@ -40,16 +40,16 @@ def test_the_work_follows_the_rows_that_chose_a_local_expert(monkeypatch):
     computed, gated = [], xla_experts.gated
 
     def counted(gate_up):
-        jax.debug.callback(lambda: computed.append(len(gate_up)))
+        jax.debug.callback(lambda: computed.append(gate_up.size // (2 * SIZES.width)))
         return gated(gate_up)
 
     monkeypatch.setattr(xla_experts, "gated", counted)
     trial = experts_trial(SIZES, "float32", 64)
     trial.experts[:] = SIZES.local
-    trial.experts[:10, 0], trial.experts[:2, 1] = 4, 1
+    trial.experts[:10, 0], trial.experts[:2, 1], trial.experts[20:25, 2] = 4, 1, 0
     trial.run(XlaExperts(replace(SIZES, total=25)))
     jax.effects_barrier()
-    assert sorted(computed) == [1, 1, 8, 8]
+    assert sorted(computed) == [1, 1, 16, 16]  # two rows alone, and two tiles of 8 for a pair of experts
 
 
 @pytest.mark.parametrize("matrices", ["bfloat16", FP8])
