@@ -28,6 +28,7 @@ _DEFAULTS = {
 # What the slots' recurrent state may take, since it is set aside whether or not they are in use.
 _STATE_SHARE = 1 / 8  # of an accelerator's memory
 _CPU_STATE_BYTES = 1 << 29
+_MAX_GUESSES = 15
 
 
 def compute_dtype(settings: EngineSettings, platform: str) -> str:
@@ -50,7 +51,8 @@ def engine_sizes(settings: EngineSettings, shape: ModelShape, platform: str) -> 
     slots = min(defaults.sequences, step_tokens)
     if layout.state:
         slots = min(slots, _affordable_slots(settings, layout.state, platform))
-    return layout, Limits(max_context, settings.max_sequences or slots * ranks, step_tokens, ranks)
+    guesses = _MAX_GUESSES if settings.speculation != "none" and step_tokens > _MAX_GUESSES else 0
+    return layout, Limits(max_context, settings.max_sequences or slots * ranks, step_tokens, ranks, guesses)
 
 
 def _layout(settings: EngineSettings, shape: ModelShape, platform: str) -> CacheLayout:

@@ -9,6 +9,7 @@ Dtype: TypeAlias = Literal["auto", "float32", "bfloat16"]
 Quantization: TypeAlias = Literal["auto", "fp8", "int8"]
 KvDtype: TypeAlias = Literal["auto", "fp8"]
 StateDtype: TypeAlias = Literal["auto", "bfloat16"]
+SpeculationMode: TypeAlias = Literal["auto", "none"]
 RoleName: TypeAlias = Literal["prefill", "decode"]
 
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
@@ -25,6 +26,7 @@ class EngineSettings:
     quantization: Quantization = "auto"
     kv_dtype: KvDtype = "auto"
     state_dtype: StateDtype = "auto"
+    speculation: SpeculationMode = "auto"
     tensor_parallel: int = 1  # the devices of one rank
     data_parallel: int = 1  # ranks
     expert_parallel: int | None = None

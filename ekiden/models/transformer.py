@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from ekiden.models import layers
 from ekiden.models.mixture import mix_experts
@@ -13,7 +14,7 @@ from ekiden.models.split import Split
 from ekiden.models.weights import AttentionBlock, FeedForward, Linear, Mixture, Model, RecurrentBlock
 from ekiden.ops.batch import Batch
 from ekiden.ops.choice import Ops
-from ekiden.ops.delta_rule import State
+from ekiden.ops.delta_rule import DeltaInputs, DeltaWeights, Leaf, State
 
 Pools: TypeAlias = tuple[jax.Array, ...]
 """The pages: an array for each attention layer, in the attention form's own shape."""
@@ -21,10 +22,17 @@ Pools: TypeAlias = tuple[jax.Array, ...]
 States: TypeAlias = tuple[State[jax.Array], ...]
 """The slots, for each recurrent layer."""
 
+Unsettled: TypeAlias = tuple[DeltaInputs, ...]
+"""What each recurrent layer was given in a step with guesses, and has not yet taken into its slots."""
+
 
 class Cache(NamedTuple):
     pools: Pools
     states: States
+
+
+def rules_of(model: Model[Leaf]) -> tuple[DeltaWeights[Leaf], ...]:
+    return tuple(layer.mixer.rule for layer in model.layers if isinstance(layer.mixer, RecurrentBlock))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +41,11 @@ class Transformer:
 
     split: Split
     ops: Ops
+    verifies: bool = False  # then every token gives logits, and slots stay as they are until `settle`
 
     def __call__(
         self, model: Model[jax.Array], cache: Cache, tokens: jax.Array, batch: Batch
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, Cache, Unsettled]:
         """The logits after each span's last token, [S, vocab] in float32, and the updated cache."""
         spec = self.split.spec
         rotation = rotation_at(batch.positions, spec.rope, spec.head_dim)
@@ -45,20 +54,46 @@ class Transformer:
         real_rows = batch.cu_q_lens[-1]
         pools: list[jax.Array] = []
         states: list[State[jax.Array]] = []
+        unsettled: list[DeltaInputs] = []
         for layer in model.layers:
             if isinstance(mixer := layer.mixer, AttentionBlock):
                 heads, pool = self._attend(mixer, x, rotation, cache.pools[len(pools)], plan)
                 pools.append(pool)
+            elif self.verifies:
+                states.append(cache.states[len(states)])
+                heads, inputs = self._try(mixer, x, states[-1], batch)
+                unsettled.append(inputs)
             else:
                 heads, state = self._recur(mixer, x, cache.states[len(states)], batch, batch.decodes_only)
                 states.append(state)
-            if layer is model.layers[-1]:
+            if layer is model.layers[-1] and not self.verifies:
                 # The cache is complete, so only the rows that give logits matter from here on.
                 last_rows = batch.cu_q_lens[1:] - 1
                 x, heads, real_rows = x[last_rows], heads[last_rows], batch.spans
             x = self._finish_layer((mixer.out, layer.norm, layer.feed_forward), x, heads, real_rows)
         x = layers.rms_norm(model.norm, x, spec.norm_eps)
-        return layers.unembed(model.head, x, spec.vocab_size), Cache(tuple(pools), tuple(states))
+        return (
+            layers.unembed(model.head, x, spec.vocab_size),
+            Cache(tuple(pools), tuple(states)),
+            tuple(unsettled),
+        )
+
+    def settle(
+        self,
+        rules: tuple[DeltaWeights[jax.Array], ...],
+        states: States,
+        unsettled: Unsettled,
+        batch: Batch,
+        kept: jax.Array,
+    ) -> States:
+        """Take the first `kept` tokens of each span into its slot."""
+        assert self.ops.delta_rule is not None
+        short, rows = batch.shortened(kept)
+        advance = jax.jit(self.ops.delta_rule.advance)
+        return tuple(
+            advance(DeltaInputs(*(part[rows] for part in inputs)), rule, state, short)[1]
+            for rule, state, inputs in zip(rules, states, unsettled, strict=True)
+        )
 
     @partial(jax.jit, static_argnums=0)
     def _attend(
@@ -77,13 +112,30 @@ class Transformer:
         batch: Batch,
         decodes_only: bool,
     ) -> tuple[jax.Array, State[jax.Array]]:
-        assert self.ops.delta_rule is not None
         if decodes_only:  # which `jit` has hidden, by giving each field a tracer of its own
             batch = batch._replace(spans=batch.decodes)
+        heads, state, _ = self._advance(block, x, state, batch)
+        return heads, state
+
+    @partial(jax.jit, static_argnums=0)
+    def _try(
+        self, block: RecurrentBlock[jax.Array], x: jax.Array, state: State[jax.Array], batch: Batch
+    ) -> tuple[jax.Array, DeltaInputs]:
+        """On a copy of the spans' slots, which is then dropped."""
+        copy = State(*(array.at[batch.slots].get(mode="clip") for array in state))
+        spans = jnp.arange(batch.slots.size)
+        own = batch._replace(slots=jnp.where(spans < batch.spans, spans, spans.size))
+        heads, _, inputs = self._advance(block, x, copy, own)
+        return heads, inputs
+
+    def _advance(
+        self, block: RecurrentBlock[jax.Array], x: jax.Array, state: State[jax.Array], batch: Batch
+    ) -> tuple[jax.Array, State[jax.Array], DeltaInputs]:
+        assert self.ops.delta_rule is not None
         eps = self.split.spec.norm_eps
         inputs, gates = layers.project_recurrent(block, x, eps)
         heads, state = self.ops.delta_rule.advance(inputs, block.rule, state, batch)
-        return layers.gated_norm(block.out_norm, heads, gates, eps), state
+        return layers.gated_norm(block.out_norm, heads, gates, eps), state, inputs
 
     @partial(jax.jit, static_argnums=0)
     def _finish_layer(

@@ -45,6 +45,8 @@ def build_runner(
         storage = replace(storage, expert_dtype="bfloat16")  # the same numbers, widened as they are read
     identity = ModelIdentity(check_and_digest(checkpoint, spec, storage, dtype), spec.vocab_size, layout)
     mesh, steps = make_mesh(devices, ranks), sorted(set(shapes(limits)))
+    if not any(shape.verifies for shape in steps):
+        limits = replace(limits, max_guesses=0)
     programs = Programs(
         split, layout, limits, mesh, dtype, storage, settings.kernels, decodes=steps[0].tokens == 1
     )
@@ -55,13 +57,16 @@ def build_runner(
     check_kernels(programs.ops, mesh.local_devices[0])
     sampling = programs.sampling
     copies = 2 * (len(layout.frame_sizes) + bool(layout.state))
-    compiler = Compiler(1 + len(steps) + sampling.count(steps) + copies, progress)
+    settled = [shape for shape in steps if shape.verifies and layout.state]
+    compiler = Compiler(1 + len(steps) + len(settled) + sampling.count(steps) + copies, progress)
 
     # The pool's size is compiled into a step, and the step's needs decide the pool's size. So the
     # largest step is compiled for a pool that ignores them, and again if the pool then has to shrink.
     budget = sizing.measure_budget(settings, programs, devices)
     trial = sizing.fit_pool(settings, programs, budget)
-    largest = [compiler.compile(trial.forward, steps[-1]), *_compile_snapshots(compiler, trial)]
+    greatest = {shape.verifies: shape for shape in steps}.values()  # one that verifies has far more logits
+    largest = [compiler.compile(trial.forward, shape) for shape in greatest]
+    largest += _compile_snapshots(compiler, trial)
     step_bytes = max(map(working_bytes, largest)) + sampling.device_bytes(compiler, steps)
     budget = replace(budget, step_bytes=step_bytes)
     programs = sizing.fit_pool(settings, trial, budget)
@@ -79,6 +84,7 @@ def build_runner(
         read={pages: compiler.compile(programs.cache.read, pages) for pages in layout.frame_sizes},
         write={pages: compiler.compile(programs.cache.write, pages) for pages in layout.frame_sizes},
         snapshots=_compile_snapshots(compiler, programs),
+        settle={shape: compiler.compile(programs.settle, shape) for shape in settled},
     )
     progress(f"loading weights, {budget.weight_bytes / GIB:.2f} GiB a device")
     page_share = min(1, budget.page_bytes / layout.page_bytes)

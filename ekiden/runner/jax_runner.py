@@ -12,7 +12,7 @@ from jax.stages import Compiled
 from ekiden.core.runner import Frame, Pending, RunnerInfo
 from ekiden.core.step import StepPlan, StepResult, StepShape
 from ekiden.models.sharding import RANK_AXIS
-from ekiden.models.transformer import Cache
+from ekiden.models.transformer import Cache, Unsettled, rules_of
 from ekiden.models.weights import Model
 from ekiden.runner.compiler import count_compilations
 from ekiden.runner.packing import Ints, PackedStep, Packer
@@ -31,6 +31,7 @@ class Executables:
     read: Mapping[int, Compiled]  # by pages
     write: Mapping[int, Compiled]
     snapshots: Sequence[Compiled]  # save and restore, if the model has recurrent state
+    settle: Mapping[StepShape, Compiled]  # likewise, for the shapes that verify
 
 
 class JaxRunner:
@@ -45,6 +46,7 @@ class JaxRunner:
         self._by_rank = NamedSharding(executables.mesh, P(RANK_AXIS))
         self._pools, self._states = executables.allocate()
         self._sampler = Sampler(info, executables.sampling)
+        self._unsettled: Unsettled = ()
 
     @property
     def info(self) -> RunnerInfo:
@@ -56,7 +58,9 @@ class JaxRunner:
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
         steps = self.packer.pack(plan)
-        return self._sampler.submit(plan, steps[0].rows, lambda index: self.forward(steps[index]))
+        return self._sampler.submit(
+            plan, steps[0].rows, lambda index: self.forward(steps[index]), lambda: self._settle(steps[0])
+        )
 
     def constrain(self, masks: Mapping[int, bytes]) -> None:
         self._sampler.constrain(masks)
@@ -67,7 +71,7 @@ class JaxRunner:
             _, restore = self._run.snapshots
             self._states = restore(self._pools, self._states, self._dealt(orders))
         logits: jax.Array
-        logits, (self._pools, self._states) = self._run.forward[step.shape](
+        logits, (self._pools, self._states), self._unsettled = self._run.forward[step.shape](
             self._model, Cache(self._pools, self._states), self._sampler.last_tokens, self._dealt(step.batch)
         )
         for orders in step.saves:
@@ -83,7 +87,8 @@ class JaxRunner:
     def warm_up(self) -> None:
         """Run every program once, so that no request pays for a first launch. No page changes."""
         for shape in self._run.forward:
-            self._sampler.warm_up(self.forward(self.packer.idle(shape)))
+            self._sampler.warm_up(self.forward(idle := self.packer.idle(shape)))
+            self._settle(idle)
         for size in self._run.read:
             self.write_pages([0] * size, np.asarray(self.read_pages([0] * size)))()
 
@@ -104,6 +109,12 @@ class JaxRunner:
         self._pools, done = self._run.write[len(ids)](self._pools, ids, placed)
         wait: Pending[object] = done.block_until_ready
         return wait
+
+    def _settle(self, step: PackedStep) -> None:
+        """Recurrent state cannot be wound back, so it takes in guesses only once they are kept."""
+        if unsettled := self._unsettled:
+            rules, kept, batch = rules_of(self._model), self._sampler.kept, self._dealt(step.batch)
+            self._states = self._run.settle[step.shape](rules, self._states, unsettled, kept, batch)
 
     def _dealt(self, rows: Ints) -> Ints | jax.Array:
         """A row to each rank's devices. Every host has all the rows, and places those of its own."""

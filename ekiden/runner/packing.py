@@ -23,7 +23,7 @@ class PackedStep(NamedTuple):
 
     shape: StepShape
     batch: Ints
-    rows: Sequence[int]  # of the logits, for each of the plan's spans
+    rows: Sequence[int]  # of the logits, for each of the plan's spans; the first, if the shape verifies
     restores: Sequence[Ints] = ()  # orders for `SnapshotPrograms`
     saves: Sequence[Ints] = ()
 
@@ -62,11 +62,19 @@ class Packer:
             raise ValueError("In a plan of several steps, every span must sample and be one token long.")
         _check_ids("slot", [span.slot for span in spans], range(limits.max_sequences))
         shape, slots = smallest_shape(self.shapes, limits, spans), limits.rank_sequences
+        if shape.verifies and any(
+            s.length != 1 + s.guesses or not s.sampling or s.save or s.midway for s in spans
+        ):
+            raise ValueError(
+                "In a plan with guesses, every span samples after one token of its own, and none saves."
+            )
         ranks: list[list[Span]] = [[] for _ in range(limits.ranks)]
-        rows = []
+        rank_rows = shape.tokens if shape.verifies else shape.sequences
+        rows, free_rows = [], list(range(0, limits.ranks * rank_rows, rank_rows))
         for span in spans:
             rank = span.slot // slots
-            rows.append(rank * shape.sequences + len(ranks[rank]))
+            rows.append(free_rows[rank])
+            free_rows[rank] += span.length if shape.verifies else 1
             ranks[rank].append(span)
 
         steps: list[PackedStep] = []

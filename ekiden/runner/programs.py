@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
@@ -14,10 +16,11 @@ from ekiden.core.step import Limits, StepShape
 from ekiden.models.op_sizes import op_sizes
 from ekiden.models.sharding import RANK_AXIS
 from ekiden.models.split import Split
-from ekiden.models.transformer import Cache, Transformer
+from ekiden.models.transformer import Cache, States, Transformer, Unsettled, rules_of
 from ekiden.models.weight import Weight
 from ekiden.models.weights import Model, Storage, describe
 from ekiden.ops.choice import Ops, choose_ops
+from ekiden.ops.delta_rule import DeltaInputs, DeltaWeights
 from ekiden.runner import cpu_options
 from ekiden.runner.cache import STACKED, CachePrograms
 from ekiden.runner.lowering import Lowering
@@ -76,21 +79,54 @@ class Programs:
         )
 
     def forward(self, shape: StepShape) -> Lowered:
-        """(weights, cache, last tokens, each rank's packed batch) -> (logits, cache)"""
-        transformer, lowering, limits = Transformer(self.split, self.ops), self.lowering, self.limits
+        """(weights, cache, last tokens, each rank's packed batch) -> (logits, cache, what is unsettled)"""
+        transformer = Transformer(self.split, self.ops, shape.verifies)
 
         def forward(
             model: Model[jax.Array], cache: Cache, last_tokens: jax.Array, words: jax.Array
-        ) -> tuple[jax.Array, Cache]:
-            return transformer(model, cache, *unpack_batch(words[0], shape, limits, last_tokens))
+        ) -> tuple[jax.Array, Cache, Unsettled]:
+            return transformer(model, cache, *unpack_batch(words[0], shape, self.limits, last_tokens))
 
-        model = jax.tree.map(
-            lambda weight: lowering.spread(weight.local(self.split, self.dtype), weight.partition),
+        arguments = self._model, self.cache.arrays, *self._of_step(shape)
+        out = P(self.sampling.rank_axis), STACKED, STACKED
+        return self.lowering.lower(forward, arguments, out, "cache", on_cpu=self._on_cpu(shape))
+
+    def settle(self, shape: StepShape) -> Lowered:
+        """(delta rules' weights, states, what is unsettled, each slot's kept draws, the batch) -> states"""
+        transformer = Transformer(self.split, self.ops, verifies=True)
+
+        def settle(
+            rules: tuple[DeltaWeights[jax.Array], ...],
+            states: States,
+            unsettled: Unsettled,
+            kept: jax.Array,
+            words: jax.Array,
+        ) -> States:
+            _, batch = unpack_batch(words[0], shape, self.limits, kept)
+            own = kept[lax.axis_index(RANK_AXIS) * self.limits.rank_sequences + batch.slots]
+            return transformer.settle(rules, states, unsettled, batch, own)
+
+        assert self.ops.delta_rule is not None
+        layout = self.ops.delta_rule.layout
+        widths = layout.channels, layout.value_heads, layout.value_heads
+        inputs: list[Any] = [jax.ShapeDtypeStruct((shape.tokens, width), self.dtype) for width in widths]
+        unsettled = self.lowering.spread((DeltaInputs(*inputs),) * layout.layers, STACKED)
+        arguments = rules_of(self._model), self.cache.arrays.states, unsettled, *self._of_step(shape)
+        return self.lowering.lower(settle, arguments, STACKED, "states", on_cpu=self._on_cpu(shape))
+
+    @property
+    def _model(self) -> Any:
+        return jax.tree.map(
+            lambda weight: self.lowering.spread(weight.local(self.split, self.dtype), weight.partition),
             self.weights,
         )
+
+    def _of_step(self, shape: StepShape) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """A number for each slot, and the packed batch."""
+        limits, array = self.limits, self.lowering.array
         words = (limits.ranks, batch_words(shape, self.layout.pages_for(limits.max_context)))
-        last_tokens = lowering.array((limits.max_sequences,))
-        arguments = model, self.cache.arrays, last_tokens, lowering.array(words, "int32", P(RANK_AXIS))
+        return array((limits.max_sequences,)), array(words, "int32", P(RANK_AXIS))
+
+    def _on_cpu(self, shape: StepShape) -> cpu_options.Options:
         plain = not (self.ops.experts or self.ops.delta_rule)
-        rows, on_cpu = P(self.sampling.rank_axis), cpu_options.for_step(shape.tokens, self.dtype, plain)
-        return lowering.lower(forward, arguments, (rows, STACKED), "cache", on_cpu=on_cpu)
+        return cpu_options.for_step(shape.tokens, self.dtype, plain)
