@@ -41,6 +41,7 @@ class Exchange(Response):
             pass
         except Exception as error:
             failure = as_api_error(error)
+            error.__traceback__ = error.__cause__ = error.__context__ = None  # their frames hold the body
             failure.param = self._dialect.params.get(failure.param, failure.param)
             self._record.outcome = failure.code
             if self._stream and self._stream.begun:
