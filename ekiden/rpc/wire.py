@@ -1,7 +1,8 @@
 """The core messages, to and from protobuf."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate, chain, compress, count, pairwise
 from typing import TypeVar, cast
 
 from ekiden.core.hashing import HASH_BYTES
@@ -87,7 +88,7 @@ def encode_report(report: Report) -> pb.News:
             role=report.role,
             costs=pb.StepCosts(**report.costs._asdict()),
             prefill_busy_s=report.prefill_busy_s,
-            outputs=map(_encode_output, report.outputs),
+            outputs=_encode_outputs(report.outputs),
             device=map(_encode_changes, report.device),
             host=_encode_changes(report.host),
             compilations=report.compilations,
@@ -106,7 +107,7 @@ def decode_report(report: pb.Report) -> Report:
         cast(RoleName, report.role),
         _copy(StepCosts, report.costs),
         report.prefill_busy_s,
-        list(map(_decode_output, report.outputs)),
+        _decode_outputs(report.outputs),
         list(map(_decode_changes, report.device)),
         _decode_changes(report.host),
         report.compilations,
@@ -129,17 +130,34 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
     )
 
 
-def _encode_output(output: Output) -> pb.Output:
-    logprobs = [pb.Logprobs(**one._asdict()) for one in output.logprobs]
-    return pb.Output(**output._asdict() | {"logprobs": logprobs})
+def _encode_outputs(outputs: Sequence[Output]) -> pb.Outputs | None:
+    if not outputs:
+        return None
+    ids, tokens, statuses, cached_tokens, errors, logprobs = zip(*outputs, strict=True)
+    extras = {
+        row: pb.Extras(error=errors[row], logprobs=[pb.Logprobs(**one._asdict()) for one in logprobs[row]])
+        for column in (errors, logprobs)
+        for row in compress(count(), column)
+    }
+    return pb.Outputs(
+        ids=ids,
+        lengths=list(map(len, tokens)),
+        tokens=list(chain.from_iterable(tokens)),
+        statuses=bytes(statuses),
+        cached_tokens=cached_tokens,
+        extras=extras,
+    )
 
 
-def _decode_output(output: pb.Output) -> Output:
-    """It runs for every token, so it avoids an enum's call and a loop over nothing."""
-    scored = output.logprobs
-    logprobs = [Logprobs(one.chosen, one.top_tokens[:], one.top[:]) for one in scored] if scored else []
-    status = _STATUSES[output.status]
-    return Output(output.id, output.tokens[:], status, output.cached_tokens, output.error, logprobs)
+def _decode_outputs(columns: pb.Outputs) -> list[Output]:
+    tokens = columns.tokens[:]
+    pieces = [tokens[start:end] for start, end in pairwise(accumulate(columns.lengths[:], initial=0))]
+    statuses = map(_STATUSES.__getitem__, columns.statuses)
+    outputs = list(map(Output, columns.ids[:], pieces, statuses, columns.cached_tokens[:]))
+    for row, extras in columns.extras.items():
+        logprobs = [Logprobs(one.chosen, one.top_tokens[:], one.top[:]) for one in extras.logprobs]
+        outputs[row] = outputs[row]._replace(error=extras.error, logprobs=logprobs)
+    return outputs
 
 
 def _encode_command(command: Command) -> pb.Command:

@@ -690,7 +690,7 @@ class Report(_message.Message):
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
-    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]: ...
+    def outputs(self) -> Global___Outputs: ...
     @_builtins.property
     def device(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChanges]:
         """by rank"""
@@ -709,7 +709,7 @@ class Report(_message.Message):
         number: _builtins.int = ...,
         commands_seen: _builtins.int = ...,
         load: Global___Load | None = ...,
-        outputs: _abc.Iterable[Global___Output] | None = ...,
+        outputs: Global___Outputs | None = ...,
         device: _abc.Iterable[Global___CacheChanges] | None = ...,
         host: Global___CacheChanges | None = ...,
         compilations: _builtins.int = ...,
@@ -720,7 +720,7 @@ class Report(_message.Message):
         draining: _builtins.bool = ...,
         tally: Global___Tally | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "host", b"host", "load", b"load", "tally", b"tally"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "host", b"host", "load", b"load", "outputs", b"outputs", "tally", b"tally"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["commands_seen", b"commands_seen", "compilations", b"compilations", "costs", b"costs", "device", b"device", "draining", b"draining", "host", b"host", "load", b"load", "number", b"number", "outputs", b"outputs", "prefill_busy_s", b"prefill_busy_s", "pulled_bytes", b"pulled_bytes", "role", b"role", "tally", b"tally"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -800,40 +800,93 @@ class Load(_message.Message):
 Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
-class Output(_message.Message):
+class Outputs(_message.Message):
+    """In columns, since a step has hundreds."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    ID_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class ExtrasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Extras: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Extras | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    IDS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    STATUS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    ERROR_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    status: _builtins.int
-    cached_tokens: _builtins.int
-    error: _builtins.str
+    EXTRAS_FIELD_NUMBER: _builtins.int
+    statuses: _builtins.bytes
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """how many of `tokens` belong to each"""
+
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def cached_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def extras(self) -> _containers.MessageMap[_builtins.int, Global___Extras]:
+        """by row, for the few that have any"""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        statuses: _builtins.bytes = ...,
+        cached_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        extras: _abc.Mapping[_builtins.int, Global___Extras] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "extras", b"extras", "ids", b"ids", "lengths", b"lengths", "statuses", b"statuses", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outputs: _TypeAlias = Outputs  # noqa: Y015
+
+@_typing.final
+class Extras(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]: ...
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        tokens: _abc.Iterable[_builtins.int] | None = ...,
-        status: _builtins.int = ...,
-        cached_tokens: _builtins.int = ...,
         error: _builtins.str = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "id", b"id", "logprobs", b"logprobs", "status", b"status", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "logprobs", b"logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Output: _TypeAlias = Output  # noqa: Y015
+Global___Extras: _TypeAlias = Extras  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):

@@ -41,9 +41,10 @@ def slack_s(streams: Iterable[Sequence], step_s: float, now: float) -> float:
     """
     least_s = math.inf
     for stream in streams:
-        catch_up = max(stream.short_length - stream.length, 0)
-        slack_s = stream.due_s - now - step_s + (catch_up and catch_up * (stream.tpot_s - step_s))
-        if -stream.short_reply * step_s / 4 < slack_s < least_s:
+        slack_s = stream.due_s - now - step_s
+        if stream.length < stream.short_length:
+            slack_s += (stream.short_length - stream.length) * (stream.tpot_s - step_s)
+        if least_s > slack_s > -stream.short_reply * step_s / 4:
             least_s = slack_s
     return max(0.0, least_s)
 

@@ -25,6 +25,7 @@ from ekiden.scheduler.vetting import problem_of
 
 TokenIds = collections.abc.Sequence[int]
 Scores = collections.abc.Sequence[Logprobs]
+_RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one goes with every token
 
 
 class Scheduler:
@@ -119,14 +120,12 @@ class Scheduler:
     def apply(self, result: StepResult, now: float) -> None:
         """Take in the result of the oldest plan that is still out."""
         self.pacer.finished(now)
-        for row, (sequence, tokens) in enumerate(zip(self._in_flight.popleft(), result.tokens, strict=True)):
+        sequences, follows = self._in_flight.popleft(), bool(self._verifying_shapes)
+        for row, (sequence, tokens) in enumerate(zip(sequences, result.tokens, strict=True)):
             if tokens and self._roster.get(sequence.id) is sequence:
                 if self._verifying:
                     sequence.leap(len(tokens) - 1)
-                if (
-                    self._accept(sequence, tokens, result.logprobs.get(row, ()), now)
-                    and self._verifying_shapes
-                ):
+                if self._accept(sequence, tokens, result.logprobs.get(row, ()), now) and follows:
                     self._speculator.follow(sequence, tokens, result.guesses[row] if result.guesses else ())
         self._verifying = False
         self.leases.renew_unfilled(now)
@@ -244,17 +243,15 @@ class Scheduler:
             self._end(sequence, Status.STOP if stopped else Status.FAILED, tokens, scores, now)
             return False
         sequence.tokens.extend(tokens)
-        if len(sequence.tokens) == sequence.request.max_length:
-            self._end(sequence, Status.LENGTH, tokens, scores, now)
-        elif len(sequence.tokens) == sequence.end_length:
-            self._end(sequence, Status.PARKED, tokens, scores, now)
-        else:
+        length = len(sequence.tokens)
+        if length == sequence.end_length:
+            status = Status.LENGTH if length == sequence.request.max_length else Status.PARKED
+            self._end(sequence, status, tokens, scores, now)
+            return False
+        if sequence.parks or length // self._page_size > sequence.table.published:
             self._publish(sequence)
-            self._outputs.append(
-                Output(sequence.id, tokens, Status.RUNNING, sequence.cached_tokens, "", scores)
-            )
-            return True
-        return False
+        self._outputs.append(Output(sequence.id, tokens, _RUNNING, sequence.cached_tokens, "", scores))
+        return True
 
     def _end(self, sequence: Sequence, status: Status, tokens: TokenIds, scores: Scores, now: float) -> None:
         self._publish(sequence)

@@ -61,7 +61,7 @@ class Switchboard:
         for output in self._scheduler.take_outputs():
             if owner := self._owners.get(output.id):
                 owner.outputs.append(output)
-                if output.status.final:
+                if output.status and output.status.final:
                     del self._owners[output.id]
         scheduler, tiers = self._scheduler, self._scheduler.cache.tiers
         state = (
