@@ -1,35 +1,46 @@
 """For router_speed.py: FastAPI streaming chat chunks for ever, with no model, tokens or cluster behind it."""
 
 import asyncio
+import json
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-import orjson
 import uvicorn
 from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse
 
-_ENVELOPE = {
-    "id": "chatcmpl-" + "0" * 24,
-    "object": "chat.completion.chunk",
-    "created": 10**9,
-    "model": "timed",
-}
-
 app = FastAPI()
 
 
-async def _chunks() -> AsyncIterator[bytes]:
+def _chunk() -> bytes:
     choice = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}
-    chunk = b"data: %b\n\n" % orjson.dumps(_ENVELOPE | {"choices": [choice]})
-    while True:
-        yield chunk
-        await asyncio.sleep(0)  # or one stream would have the loop to itself
+    fields = {
+        "id": "chatcmpl-" + "0" * 24,
+        "object": "chat.completion.chunk",
+        "created": 10**9,
+        "model": "timed",
+    }
+    return f"data: {json.dumps(fields | {'choices': [choice]})}\n\n".encode()
 
 
-@app.post("/v1/chat/completions")
-async def chat() -> Response:
-    return StreamingResponse(_chunks(), media_type="text/event-stream")
+def _stream(make: Callable[[], bytes]) -> Response:
+    async def chunks() -> AsyncIterator[bytes]:
+        while True:
+            yield make()
+            await asyncio.sleep(0)  # or one stream would have the loop to itself
+
+    return StreamingResponse(chunks(), media_type="text/event-stream")
+
+
+@app.post("/fixed")
+async def fixed() -> Response:
+    chunk = _chunk()
+    return _stream(lambda: chunk)
+
+
+@app.post("/json")
+async def serialised() -> Response:
+    return _stream(_chunk)
 
 
 @app.get("/ready")

@@ -3,9 +3,11 @@
     python -m benchmarks.router_speed
 
 Throughput: timed workers offer 512 streams as many tokens a second as they can, up to bare FastAPI's rate.
-`chunks/s` is what the client got by the wall clock, with client, workers and routers sharing the machine.
+`chunks/s` is what the client got by the wall clock, while the server has one core and all else has the rest.
 `per CPU-s` divides the same chunks by the CPU time of the server processes alone. Servers take turns, and
-each figure is the median of the rounds. Bare FastAPI repeats bytes that were made once, so it is a ceiling.
+each figure is the median of the rounds. Bare FastAPI is timed twice: repeating bytes that were made once,
+which is a ceiling, and making each chunk with `json.dumps`, as a plain server does. A second router can add
+something only where it has a core of its own.
 
 Delay: 256 streams run at the pace that each of the 512 reached. One short request at a time goes to a
 prefill worker whose steps take no time: through the router, and then straight to the worker over gRPC. The
@@ -15,6 +17,7 @@ router adds the difference of the medians.
 import argparse
 import asyncio
 import json
+import os
 import random
 import socket
 import statistics
@@ -44,11 +47,13 @@ from ekiden.rpc.wire import encode_commands
 from ekiden.rpc.worker_pb2_grpc import WorkerStub
 
 EKIDEN = str(Path(sys.executable).with_name("ekiden"))
+CORES = sorted(os.sched_getaffinity(0))
 STREAMS = 512
 DECODE_WORKERS = 4
 SWEEP_S = 0.05  # the client reads this often, which takes far less CPU than waking for each chunk
 WARM_UP_S = 0.7
-PROBES = 150
+BARE_KINDS = ("fixed", "json")
+PROBES = 120
 PROMPT_TOKENS = 48  # about what the short request comes to
 # For each API: its path, and its names for the messages and for the limit of tokens.
 APIS = {
@@ -64,6 +69,8 @@ class Rate(NamedTuple):
 
 
 def request(api: str, max_tokens: int) -> tuple[str, str]:
+    if api not in APIS:
+        return f"/{api}", ""  # a route of the bare server
     path, messages, limit = APIS[api]
     question = {"role": "user", "content": f"{random.getrandbits(32)}: what is a relay race?"}
     return path, json.dumps({messages: [question], limit: max_tokens, "stream": True, "ignore_eos": True})
@@ -154,7 +161,7 @@ def worker_asker(runner: asyncio.Runner, address: str) -> Iterator[Callable[[], 
         commands = encode_commands([start])
         sent_s = time.perf_counter()
         await call.write(commands)
-        while not any(output.tokens for output in (await call.read()).report.outputs):
+        while not (await call.read()).report.outputs.tokens:
             pass
         return time.perf_counter() - sent_s
 
@@ -171,6 +178,13 @@ def _free_run_of_ports(count: int) -> range:
             for port in ports:
                 socket.create_server((HOST, port)).close()
             return ports
+
+
+def isolate(server: Server) -> None:
+    """Give it the first core, which `main` has kept from this process and its other children."""
+    for thread in psutil.Process(server.pid).threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, CORES[:1])
 
 
 class Fleet:
@@ -234,19 +248,25 @@ def show_throughput(fleet: Fleet, router: Server, rounds: int, seconds: float) -
     port, rates = free_port(), defaultdict(list)
     bare_command = [sys.executable, str(Path(__file__).with_name("bare_fastapi.py")), str(port)]
     with running(bare_command, port, "/ready") as bare, fleet.router() as second:
-        offered_per_s = measure_rate([bare], "chat", 1).per_s
-        trials = {"bare FastAPI": ([bare], "chat")} | {f"one router, {api}": ([router], api) for api in APIS}
+        isolate(bare)
+        offered_per_s = measure_rate([bare], "fixed", 1).per_s
+        trials = {f"bare FastAPI, {kind}": ([bare], kind) for kind in BARE_KINDS}
+        trials |= {f"one router, {api}": ([router], api) for api in APIS}
         trials["two routers, chat"] = [router, second], "chat"
         with fleet.workers("decode", STREAMS / offered_per_s):
             for name, (servers, api) in list(trials.items()) * rounds:
                 fleet.settle([router, second], 1 + DECODE_WORKERS)
                 rates[name].append(measure_rate(servers, api, seconds))
     medians = {name: Rate(*map(statistics.median, zip(*runs, strict=True))) for name, runs in rates.items()}
-    ceiling = medians["bare FastAPI"]
-    print(f"\n{STREAMS} streams{'chunks/s':>21}{'per CPU-s':>18}")
+    baselines = [medians[f"bare FastAPI, {kind}"] for kind in BARE_KINDS]
+    titles = [f"{figure:>12}{'of fixed':>10}{'of json':>10}" for figure in ("chunks/s", "per CPU-s")]
+    print(f"\n{f'{STREAMS} streams':24}", *titles)
     for name, rate in medians.items():
-        by_clock = f"{rate.per_s:8,.0f} {rate.per_s / ceiling.per_s:5.0%}"
-        print(f"{name:24}{by_clock}{rate.per_cpu_s:12,.0f} {rate.per_cpu_s / ceiling.per_cpu_s:5.0%}")
+        columns = [
+            f"{figure:12,.0f}{figure / fixed:10.0%}{figure / plain:10.0%}"
+            for figure, fixed, plain in zip(rate, *baselines, strict=True)
+        ]
+        print(f"{name:24}", *columns)
     return medians["one router, chat"].per_s
 
 
@@ -273,12 +293,14 @@ def show_delays(fleet: Fleet, router: Server, full_chunks_per_s: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3, help="of each measurement of throughput")
+    parser.add_argument("--seconds", type=float, default=2.5, help="of each measurement of throughput")
     options = parser.parse_args()
     print(f"{describe_machine()}; timed workers", flush=True)
+    os.sched_setaffinity(0, CORES[1:] or CORES)
     with tempfile.TemporaryDirectory() as folder:
         fleet = Fleet(Path(folder))
         with fleet.workers("prefill", 0), fleet.router() as router:
+            isolate(router)
             show_delays(fleet, router, show_throughput(fleet, router, options.rounds, options.seconds))
 
 
