@@ -39,8 +39,9 @@ def _route(router: Linear[jax.Array], x: jax.Array, real_rows: jax.Array, split:
     experts = split.spec.experts
     assert experts is not None
     logits = multiply(router, x, jnp.float32)
-    # Without the barrier, XLA no longer sees a top-k in what follows, and a CPU sorts every row.
-    best, chosen = lax.optimization_barrier(lax.top_k(logits, experts.per_token))
+    # Without the barriers, XLA no longer sees a top-k in what follows, and a CPU sorts every row.
+    # One around the pair makes the compiler abort, when the mesh has several devices.
+    best, chosen = map(lax.optimization_barrier, lax.top_k(logits, experts.per_token))
     total = jnp.exp((best if experts.normalised else logits) - best[:, :1]).sum(-1, keepdims=True)
     real = jnp.arange(len(x))[:, None] < real_rows
     return Choices(jnp.where(real, chosen, -1), jnp.exp(best - best[:, :1]) / total)
