@@ -4,6 +4,10 @@ The order of the bits depends on neither the sharding nor the kernels. Each line
 its value heads' matrices in all layers, then its part of the convolution's taps. KV head h's part of the
 pages holds the records of the h-th run of key heads, and then zeros. So a device's records lie in the
 pages that it holds, and only devices with copies of one KV head have anything to exchange.
+
+No number has bytes in two pages. The cache knows pages by name, and may join those of two computations
+of one snapshot, which differ by rounding. Either's number will do, but not one's exponent with the
+other's mantissa.
 """
 
 import math
@@ -20,6 +24,8 @@ from ekiden.models.transformer import Pools, States
 from ekiden.models.words import regroup
 from ekiden.ops.delta_rule import DeltaRule, State
 from ekiden.runner.cache import FRAME_HEAD_AXIS, STACKED, CachePrograms
+
+_RUN_BYTES = 512  # 128 float32 numbers, which fill a TPU's lanes
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +103,7 @@ class SnapshotPrograms:
         )
         matrices = layers.matrices.reshape(state.layers, state.key_heads, -1)
         by_head = jnp.moveaxis(matrices, 1, 0), jnp.moveaxis(taps, 2, 0)
-        return jnp.concatenate(
-            [regroup(bits.reshape(state.key_heads, -1), dtype) for bits in by_head], axis=1
-        )
+        return jnp.concatenate([self._regroup(bits, dtype) for bits in by_head], axis=1)
 
     def _from_records(self, records: jax.Array) -> State[jax.Array]:
         state = self.rule.layout
@@ -107,10 +111,21 @@ class SnapshotPrograms:
         matrix_bytes, tap_bytes = jnp.dtype(state.dtype).itemsize, jnp.dtype(state.taps_dtype).itemsize
         matrix_shape = (layers, state.value_heads, state.key_dim, state.value_dim)
         edge = math.prod(matrix_shape) // heads * matrix_bytes // records.dtype.itemsize
-        matrices = regroup(records[:, :edge], f"uint{8 * matrix_bytes}").reshape(heads, layers, -1)
-        taps = regroup(records[:, edge:], f"uint{8 * tap_bytes}").reshape(heads, layers, state.taps, -1)
+        matrices = self._regroup(records[:, :edge], f"uint{8 * matrix_bytes}").reshape(heads, layers, -1)
+        taps = self._regroup(records[:, edge:], f"uint{8 * tap_bytes}").reshape(heads, layers, state.taps, -1)
         parts = jnp.split(jnp.moveaxis(taps, 0, 2), [state.key_dim, 2 * state.key_dim], axis=-1)
         return State(
             jnp.concatenate([part.reshape(layers, state.taps, -1) for part in parts], axis=-1),
             jnp.moveaxis(matrices, 0, 1).reshape(matrix_shape),
         )
+
+    def _regroup(self, by_head: jax.Array, dtype: str) -> jax.Array:
+        """As [key heads, words]. Bytes move only within runs, which no page's edge cuts."""
+        layout, heads = self.cache.layout, len(by_head)
+        state = self.rule.layout
+        matrix_bytes = state.key_dim * state.value_dim * jnp.dtype(state.dtype).itemsize
+        run_bytes = math.gcd(
+            _RUN_BYTES, matrix_bytes, state.bytes // heads, layout.page_bytes // layout.kv_heads
+        )
+        runs = by_head.reshape(heads, -1, run_bytes // by_head.dtype.itemsize)
+        return regroup(runs, dtype).reshape(heads, -1)

@@ -19,6 +19,7 @@ SLOTS = 3  # of a rank
 ALONE, TP8, DP8 = ("qwen3_5_moe", 1, 1), ("qwen3_5_moe", 8, 1), ("qwen3_5_moe", 1, 8)
 MIXED = ("qwen3_5_moe", 4, 2, 2)
 DENSE, FP8 = ("qwen3_5", 2, 2), ("qwen3_5_moe_fp8", 4, 2, 2)
+NARROW = {"dtype": "bfloat16", "kv_dtype": "fp8", "quantization": "fp8"}
 
 
 class Bench:
@@ -186,7 +187,7 @@ def test_foreign_pages_and_bad_snapshots_are_refused_on_the_host(bench_of, chang
 @pytest.mark.parametrize(
     ("layout", "settings"),
     [
-        (("qwen3_5_moe", 2, 2), {"dtype": "bfloat16", "kv_dtype": "fp8", "quantization": "fp8"}),
+        (("qwen3_5_moe", 2, 2), NARROW),
         (("qwen3_5", 2, 1), {"state_dtype": "bfloat16", "quantization": "int8"}),
     ],
 )
@@ -199,6 +200,29 @@ def test_narrow_types_stay_close_and_their_snapshots_exact(bench_of, layout, set
     [resumed] = logits_after(bench.runner, bench.span(0, 40, 60, restore=bench.snapshot(0)))
     np.testing.assert_array_equal(onward, resumed)
     assert 0.9 < np.corrcoef(onward, bench.expected[59])[0, 1] < 0.99999
+
+
+def test_pages_of_two_computations_of_a_snapshot_give_numbers_of_one_or_the_other(bench_of):
+    """As when a snapshot is partly evicted, and taken again by a prompt that is cut into other chunks."""
+    bench = bench_of("qwen3_5_moe", 2, 2, **NARROW)
+    runner, (slot, pages) = bench.runner, bench.place(2)
+    size = bench.layout.snapshot_pages
+    one, other = pages[-size:], pages[-2 * size : -size]
+    logits_after(runner, bench.span(2, 0, 40, save=one))
+    logits_after(runner, bench.span(2, 0, 40, tokens=[9] * 40, save=other))
+
+    def restored(snapshot):
+        [step] = runner.packer.pack(StepPlan([bench.span(2, 40, 41, restore=snapshot)]))
+        runner.forward(runner.packer.idle(step.shape)._replace(restores=step.restores))
+        return np.concatenate(
+            [np.ravel(array[slot]).astype(float) for array in jax.tree.leaves(runner._states)]
+        )
+
+    first, second = restored(one), restored(other)
+    mixed = restored([pair[at % 2] for at, pair in enumerate(zip(one, other, strict=True))])
+    assert np.all((mixed == first) | (mixed == second))
+    assert np.any(mixed != first)
+    assert np.any(mixed != second)
 
 
 def test_the_start_up_check_notices_a_changed_bit(bench_of, monkeypatch):
