@@ -53,6 +53,10 @@ class PagePool:
     def in_use(self) -> int:
         return self.size - self.available
 
+    def available_beside(self, pages: Sequence[int]) -> int:
+        """What would be left if these were pinned."""
+        return self.available - int(np.count_nonzero(self._pins[np.array(pages, np.intp)] == 0))
+
     def find_run(self, names: Sequence[bytes]) -> list[int]:
         """The pages of the first names, up to one that is not here."""
         return list(map(self._pages.__getitem__, takewhile(self._pages.__contains__, names)))

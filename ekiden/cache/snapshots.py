@@ -27,9 +27,7 @@ class Snapshots:
         self.pages = layout.snapshot_pages
         self._tiers = tiers
         self._page_size = layout.page_size
-        self._wanted: dict[
-            bytes, None
-        ] = {}  # boundaries at which prompts have wanted to resume, oldest first
+        self._wanted: dict[bytes, None] = {}  # where prompts have wanted to resume, oldest first
 
     def names(self, table: PageTable, length: int) -> list[bytes]:
         return snapshot_names(table.boundary(length), self.pages)

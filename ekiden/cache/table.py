@@ -25,9 +25,7 @@ class PageTable:
 
         # For recurrent state. All but `snapshot` count tokens.
         self.state_at = 0  # where the state is from that the sequence's first step will start with
-        self.snapshot: list[
-            int
-        ] = []  # pages that it holds: to be restored, or for the worker that takes over
+        self.snapshot: list[int] = []  # pages to be restored, or for the worker that takes over
         self.marks: set[int] = set()  # where it is to take snapshots
         self.on_the_way: set[int] = set()  # those of the marks that nothing is known to want
         self.turn = 0  # where the conversation's next turn should resume

@@ -1,9 +1,8 @@
 """Which sequences hold pages, and on which rank; and which wait for them."""
 
-from collections import OrderedDict
-
 from ekiden.cache.manager import CacheManager, Reservation
 from ekiden.core.step import Limits
+from ekiden.scheduler.backlog import Backlog
 from ekiden.scheduler.pulls import Pulls
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.worth import worth_s
@@ -26,7 +25,7 @@ class Roster:
         self._free_slots = [
             list(range(first, first + slots))[::-1] for first in range(0, limits.max_sequences, slots)
         ]
-        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.waiting = Backlog()
         self.admitted: dict[str, Sequence] = {}
 
     def get(self, request_id: str) -> Sequence | None:
@@ -55,12 +54,11 @@ class Roster:
         if not (sequence.held or sequence.parks):
             # Otherwise its source would hold pages for it, and two pools could deadlock.
             self._pulls.say_ready(sequence)
-        self.waiting[sequence.id] = sequence
-        self.waiting.move_to_end(sequence.id, last=False)
+        self.waiting.add(sequence, first=True)
 
     def remove(self, sequence: Sequence, now: float) -> None:
         self._pulls.abandon(sequence)
-        self.waiting.pop(sequence.id, None)
+        self.waiting.discard(sequence.id)
         if self.admitted.pop(sequence.id, None):
             returned = 2 * sequence.cached_tokens > len(sequence.request.tokens)
             sequence.table.worth = worth_s(sequence, now, returned=returned)
@@ -70,13 +68,11 @@ class Roster:
             sequence.computed = 0
 
     def _admit_waiting(self, now: float) -> None:
-        if not (any(self._free_slots) or all(map(_is_batch, self.waiting.values()))):
+        if not (any(self._free_slots) or self.waiting.is_all_batch):
             self._preempt_batch(list(self.admitted.values()), now)
-        for sequence in sorted(self.waiting.values(), key=_is_batch):
+        for sequence in self.waiting.in_turn():
             # A batch request that took a slot which another is waiting to use would lose it again at once.
-            if not any(self._free_slots) or (
-                sequence.batch and not all(map(_is_batch, self.waiting.values()))
-            ):
+            if not any(self._free_slots) or (sequence.batch and not self.waiting.is_all_batch):
                 return
             # One that was preempted may be still to learn its last token.
             if not sequence.unread and self._try_to_seat(sequence, now) is Reservation.NO_ROOM:
@@ -92,9 +88,7 @@ class Roster:
             return Reservation.PROMISED
         sequence.rank = self._choose_rank(sequence)
         table.pool = cache.tiers.ranks[sequence.rank]
-        # A spare page for each running sequence keeps the newcomer from being preempted at once.
-        spare_pages = len(self._on(sequence.rank))
-        spare_pages += 2 * cache.snapshots.pages * bool(spare_pages)
+        spare_pages = self._spare_pages(sequence, sequence.rank)
         reservation = cache.reserve(table, len(sequence.tokens), sequence.reusable, spare_pages)
         if reservation is Reservation.MADE:
             if cache.layout.state:
@@ -131,14 +125,25 @@ class Roster:
 
         def cost(rank: int) -> tuple[bool, float, int]:
             busy = sum(s.length * (not s.parks) + _GAP_WEIGHT * s.gap * (not s.held) for s in self._on(rank))
-            hits = len(pools[rank].find_run(hashes))
+            hits = pools[rank].find_run(hashes)
             return (
-                pools[rank].available < pages - hits,
-                busy - _COPY_WEIGHT * hits * layout.page_size,
+                pools[rank].available_beside(hits) < pages - len(hits) + self._spare_pages(sequence, rank),
+                busy - _COPY_WEIGHT * len(hits) * layout.page_size,
                 -pools[rank].expendable,
             )
 
         return min((rank for rank, slots in enumerate(self._free_slots) if slots), key=cost)
+
+    def _spare_pages(self, sequence: Sequence, rank: int) -> int:
+        """What must be left once a sequence has its pages. An empty rank always has it.
+
+        A page for each running sequence keeps the newcomer from being preempted at once. And a hand-off
+        that finds no room for its snapshot, at either end, has its whole prompt computed again.
+        """
+        cache, others = self._cache, self._on(rank)
+        handing = sum(other.parks or other.held for other in others)
+        most = cache.tiers.ranks[rank].size - cache.layout.pages_for(len(sequence.tokens))
+        return min(len(others) + (2 + handing) * cache.snapshots.pages, most)
 
     def _on(self, rank: int) -> list[Sequence]:
         return [sequence for sequence in self.admitted.values() if sequence.rank == rank]
@@ -148,7 +153,8 @@ class Roster:
             self.requeue(victim, now)
 
     def _seat(self, sequence: Sequence, now: float) -> None:
-        self.admitted[sequence.id] = self.waiting.pop(sequence.id)
+        self.waiting.discard(sequence.id)
+        self.admitted[sequence.id] = sequence
         sequence.slot = self._free_slots[sequence.rank].pop()
         sequence.computed = sequence.table.published * self._cache.layout.page_size
         sequence.counted = False

@@ -7,27 +7,33 @@ from ekiden.scheduler.sequence import Sequence
 
 def carry_state(snapshots: Snapshots, sequences: list[Sequence], spans: list[Span], now: float) -> None:
     """Fill in the spans, which their sequences have been advanced past."""
-    marked = []  # none is let go before all have their pages, so no two saves of a plan share one
     for row, sequence in enumerate(sequences):
-        table, end = sequence.table, sequence.computed
+        table = sequence.table
         if table.snapshot:
             spans[row] = spans[row]._replace(restore=table.snapshot)
             snapshots.restored(table, now)
-        if not (table.marks or sequence.parks):
+        # The worker that takes over cannot do without this one, so it gets its pages before any mark does.
+        parting = sequence.length == sequence.end_length < sequence.request.max_length
+        if parting and (pages := snapshots.make_room(table)):
+            spans[row] = spans[row]._replace(save=pages)
+            table.snapshot, table.state_at = pages, sequence.computed  # named once its last token is known
+
+    marked = []  # none is let go before all have their pages, so no two saves of a plan share one
+    for row, sequence in enumerate(sequences):
+        table, end = sequence.table, sequence.computed
+        if not table.marks:
             continue
         passed = {mark for mark in table.marks if mark <= end}
         table.marks -= passed
-        parting = sequence.length == sequence.end_length < sequence.request.max_length
-        for length in sorted(passed | {end} if parting else passed):
-            if not (pages := snapshots.make_room(table)):
-                continue
-            if length < end:
-                spans[row] = spans[row]._replace(midway=Midway(length, pages))
-            else:
-                spans[row] = spans[row]._replace(save=pages)
-            if length in passed:
+        for length in sorted(passed):
+            if length == end and table.snapshot:
+                table.pool.pin(table.snapshot)  # once for the hand-off, and once for the mark
+                marked.append((table, length, table.snapshot))
+            elif pages := snapshots.make_room(table):
+                span = spans[row]
+                spans[row] = (
+                    span._replace(midway=Midway(length, pages)) if length < end else span._replace(save=pages)
+                )
                 marked.append((table, length, pages))
-            else:  # for the worker that takes over; it is named once its last token is known
-                table.snapshot, table.state_at = pages, end
     for table, length, pages in marked:
         snapshots.keep(table, length, pages, now)

@@ -113,6 +113,32 @@ def test_a_hand_off_whose_state_is_lost_is_computed_again():
     cluster.check_at_rest()
 
 
+@pytest.mark.parametrize("tight", ["prefill", "decode"])
+@pytest.mark.parametrize("length", [3, 5, 8])
+def test_hand_offs_into_a_full_pool_wait_for_room_for_their_state(tight, length):
+    cluster = hybrid(0, 0, max_step_tokens=32, max_sequences=12)
+    for role in ("prefill", "decode"):
+        cluster.add(role, pages=20 if role == tight else 200, max_context=40)
+    keys = [cluster.submit(prompt_of(length, first), 3, lasting_tokens=length) for first in range(24)]
+    cluster.run()
+    assert [cluster.tokens(key) for key in keys] == [continuation(prompt_of(length, key), 3) for key in keys]
+    assert computed(cluster) == {"prefill-0": 24 * length, "decode-0": 24 * 2}
+    cluster.check_at_rest()
+
+
+def test_a_turn_goes_to_another_rank_if_its_own_has_its_prefix_but_no_room():
+    cluster = ToyCluster(random.Random(0), 0, 1, ranks=2, pages=100, max_sequences=8)
+    reused(cluster, prompt_of(241))
+    first = cluster.submit(prompt_of(20, 1), 200)
+    cluster.run(until=lambda: cluster.tokens(first))
+    second = cluster.submit(prompt_of(122, 2), 200)
+    cluster.run(until=lambda: cluster.tokens(second))
+    turn = cluster.submit(prompt_of(300), 1)
+    cluster.run(until=lambda: cluster.tokens(turn))
+    assert cluster.news[turn][-1].cached_tokens == 240
+    assert max(len(cluster.tokens(key)) for key in (first, second)) < 200
+
+
 @pytest.mark.parametrize("snapshot_pages", [0, 3])
 def test_streams_spread_over_ranks_and_a_turn_returns_to_its_own(snapshot_pages):
     cluster = ToyCluster(random.Random(0), 0, 1, ranks=3, snapshot_pages=snapshot_pages)
