@@ -1,6 +1,7 @@
 """A worker's load, summed up for routers."""
 
 import math
+from collections.abc import Iterable
 
 from ekiden.core.messages import Load
 from ekiden.cost.model import StepCosts
@@ -8,9 +9,11 @@ from ekiden.scheduler.deadlines import slack_s
 from ekiden.scheduler.sequence import Sequence
 
 
-def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tokens: int, now: float) -> Load:
+def add_demand(
+    load: Load, sequences: Iterable[Sequence], costs: StepCosts, step_tokens: int, now: float
+) -> Load:
     streams, decoding = [], []
-    context = prefill_tokens = 0
+    context, prefill_tokens = load.context, load.prefill_tokens
     prefill_s = urgent_s = 0.0
     ranks_s = [0.0] * round(costs.ranks)
     for sequence in sequences:
@@ -39,11 +42,11 @@ def add_demand(load: Load, sequences: list[Sequence], costs: StepCosts, step_tok
     overlap = 1 - (sum(ranks_s) - max(ranks_s)) / prefill_s if prefill_s else 1
     return Load(
         *load[:4],
-        streams=len(streams),
+        streams=load.streams + len(streams),
         context=context,
-        tpot_s=min([sequence.tpot_s for sequence in streams], default=math.inf),
-        slack_s=slack_s(decoding, costs.decode_s(len(streams), context), now),
+        tpot_s=min([load.tpot_s, *[sequence.tpot_s for sequence in streams]]),
+        slack_s=slack_s(decoding, costs.decode_s(load.streams + len(streams), context), now),
         prefill_tokens=prefill_tokens,
-        prefill_s=prefill_s * overlap,
-        urgent_s=urgent_s * overlap,
+        prefill_s=load.prefill_s + prefill_s * overlap,
+        urgent_s=load.urgent_s + urgent_s * overlap,
     )

@@ -154,11 +154,12 @@ class Scheduler:
         return outputs
 
     def load(self, now: float) -> Load:
-        admitted, waiting = self._roster.admitted.values(), self._roster.waiting.values()
+        admitted, waiting = self._roster.admitted.values(), self._roster.waiting
         pages_in_use = sum(pool.in_use for pool in self.cache.tiers.ranks)
         load = Load(len(admitted), len(waiting), pages_in_use, len(self.leases))
-        step_tokens = self.info.limits.max_step_tokens
-        return add_demand(load, [*admitted, *waiting], self.costs, step_tokens, self.pacer.free_s(now))
+        terms = self.costs, self.info.limits.max_step_tokens, self.pacer.free_s(now)
+        queued = waiting.demand(lambda sequence: add_demand(Load(), [sequence], *terms))
+        return add_demand(load.plus(queued) if waiting else load, admitted, *terms)
 
     def _take_up(self, role: Role) -> None:
         limits = self.info.limits
@@ -172,7 +173,7 @@ class Scheduler:
         if problem := problem_of(request, self.info):
             self._outputs.append(Output(request.id, status=Status.INVALID, error=problem))
         elif self._roster.get(request.id) is None:
-            self._roster.waiting[request.id] = sequence = Sequence(start, self._page_size, now)
+            self._roster.waiting.add(sequence := Sequence(start, self._page_size, now))
             self._grammars.arrived(sequence)
 
     def _park(self, sequence: Sequence, now: float) -> None:

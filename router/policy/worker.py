@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Literal
 
+from ekiden.core.ledger import Ledger
 from ekiden.core.messages import Command, Hello, Load, Report, Start, Tally
 from ekiden.core.settings import RoleName
 from ekiden.cost.model import Link
@@ -29,7 +30,7 @@ class Worker:
         self.sending_until_s = 0.0  # when its links are free of the pulls that this router has ordered
         self.receiving_until_s = 0.0
         self._commands_sent = self._commands_seen = 0
-        self._bookings: dict[str, Load] = {}
+        self._bookings = Ledger()
         self._unseen: deque[tuple[int, str]] = deque()  # the number of each Start, and its request
 
     @property
@@ -56,7 +57,7 @@ class Worker:
 
     def book(self, request_id: str, load: Load) -> None:
         """Count a request's load until the worker's own reports do."""
-        self._bookings[request_id] = load
+        self._bookings.enter(request_id, load)
         self.load = self.load.plus(load)
 
     def book_pull(self, lender: "Worker", link_s: float, now: float) -> None:
@@ -64,7 +65,7 @@ class Worker:
         self.receiving_until_s = max(self.receiving_until_s, now) + link_s
 
     def unbook(self, request_id: str) -> None:
-        if self._bookings.pop(request_id, None):
+        if self._bookings.strike(request_id):
             self._add_up()
 
     def note_sent(self, command: Command) -> None:
@@ -82,10 +83,8 @@ class Worker:
             self.index.update(report.device, report.host)
         self._commands_seen = report.commands_seen
         while self._unseen and self._unseen[0][0] <= report.commands_seen:
-            self._bookings.pop(self._unseen.popleft()[1], None)
+            self._bookings.strike(self._unseen.popleft()[1])
         self._add_up()
 
     def _add_up(self) -> None:
-        self.load = self.reported
-        for booking in self._bookings.values():
-            self.load = self.load.plus(booking)
+        self.load = self.reported.plus(self._bookings.total) if self._bookings else self.reported
