@@ -190,7 +190,7 @@ class Dispatcher:
                 self._fail(flight, JobError(kind, f"Worker {leg.worker.id}: {output.error}."))
                 return
         if len(flight.tokens) == leg.length:
-            leg.worker.index.computing.pop(leg.id, None)
+            leg.worker.index.stop_expecting(leg.id)
             if not flight.generated:
                 self._admission.answered(flight)
                 flight.first_token_s, flight.prefill_worker = now, leg.worker.id

@@ -25,7 +25,8 @@ class Fleet:
 
     def add(self, address: str, hello: Hello) -> Worker:
         self.workers[address] = worker = Worker(address, hello)
-        self._vet()
+        if hello.info.identity != self.identity:
+            self._vet()
         return worker
 
     def remove(self, worker: Worker) -> None:
@@ -52,7 +53,7 @@ class Fleet:
             self.identity = next((one for one in identities if one.vocab_size == self._vocab_size), None)
         wanted = _flatten(self.identity) if self.identity else {"vocab_size": self._vocab_size}
         for worker, identity in zip(self.workers.values(), identities, strict=True):
-            own = _flatten(identity)
+            own = wanted if identity == self.identity else _flatten(identity)
             worker.problem = ", ".join(
                 f"its {name} is {own[name]} where the cluster's is {value}"
                 for name, value in wanted.items()

@@ -1,5 +1,6 @@
 """Which pages a worker holds, and on which of its ranks."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -24,7 +25,8 @@ class PrefixIndex:
         self._host: set[bytes] = set()
         self._tiers = [*self._ranks, self._host]
         self._snapshot_pages = snapshot_pages
-        self.computing: dict[str, Sequence[bytes]] = {}  # by request, so that a cold burst finds its prefix
+        self.computing: dict[str, list[bytes]] = {}  # by request, so that a cold burst finds its prefix
+        self._chains: list[list[bytes]] = []  # the same, sorted: the most like a prompt is then next to it
 
     def __len__(self) -> int:
         return sum(map(len, self._tiers))
@@ -34,14 +36,22 @@ class PrefixIndex:
             pages.difference_update(changes.removed)
             pages.update(changes.stored)
 
-    def match(self, hashes: Sequence[bytes]) -> Match:
+    def expect(self, request_id: str, hashes: list[bytes]) -> None:
+        self.computing[request_id] = hashes
+        insort(self._chains, hashes)
+
+    def stop_expecting(self, request_id: str) -> None:
+        if (hashes := self.computing.pop(request_id, None)) is not None:
+            del self._chains[bisect_left(self._chains, hashes)]
+
+    def match(self, hashes: list[bytes]) -> Match:
         held = on_device = max([_run(pages, hashes, 0) for pages in self._ranks])
         while more := max([_run(pages, hashes, held) for pages in self._tiers]):
             held += more
         if self._snapshot_pages:  # pages past the last snapshot must be computed again
             held = deepest_snapshot(hashes[:held], self._snapshot_pages, self._holds)
-        expected = held
-        for chain in self.computing.values():
+        expected, place = held, bisect_left(self._chains, hashes)
+        for chain in self._chains[max(0, place - 1) : place + 1]:
             expected = shared_pages(chain, hashes, expected)
         return Match(min(on_device, held), held, expected)
 

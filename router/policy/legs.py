@@ -12,11 +12,12 @@ from router.policy.worker import Worker
 class Legs:
     def __init__(self, router_id: str, send: Callable[[Worker, Command], None]) -> None:
         self.by_id: dict[str, Leg] = {}
+        self._by_worker: dict[Worker, dict[Leg, None]] = {}
         self._ids = (f"{router_id}-{number}" for number in count())
         self._send = send
 
     def on(self, worker: Worker) -> list[Leg]:
-        return [leg for leg in self.by_id.values() if leg.worker is worker]
+        return list(self._by_worker.get(worker, ()))
 
     def open(self, flight: Flight, supply: Supply, now: float, *, computes: bool, decodes: bool) -> Leg:
         """Count it against the worker from now, though it may be started later."""
@@ -24,12 +25,13 @@ class Legs:
         source = Source(lender.id, lender.address, supply.tokens) if lender else None
         leg = Leg(next(self._ids), worker, flight, source, supply.tokens, hands_off=not decodes)
         self.by_id[leg.id] = leg
+        self._by_worker.setdefault(worker, {})[leg] = None
         if lender:
             worker.book_pull(lender, supply.link_s, now)
 
         load = Load(waiting=1, pages_in_use=length // flight.page_size)
         if computes and not flight.job.targets.batch:
-            worker.index.computing[leg.id] = flight.hashes(length)
+            worker.index.expect(leg.id, flight.hashes(length))
             work_s = worker.prefill_s(supply.tokens, length)
             urgent_s = work_s if now + work_s <= flight.due_s() else 0
             load = load._replace(prefill_tokens=length - supply.tokens, prefill_s=work_s, urgent_s=urgent_s)
@@ -58,7 +60,9 @@ class Legs:
             self.cancel(leg)
 
     def forget(self, leg: Leg) -> None:
-        del self.by_id[leg.id]
+        del self.by_id[leg.id], self._by_worker[leg.worker][leg]
+        if not self._by_worker[leg.worker]:
+            del self._by_worker[leg.worker]
         leg.worker.unbook(leg.id)
-        leg.worker.index.computing.pop(leg.id, None)
+        leg.worker.index.stop_expecting(leg.id)
         leg.flight.forget(leg)

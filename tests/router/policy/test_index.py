@@ -21,7 +21,9 @@ def test_the_index_agrees_with_plain_sets(seed):
             tier.update(wanted)
         index.update(changes[:1], changes[1])
         shared = rng.randrange(len(CHAIN) + 1)
-        index.computing = {"a": CHAIN[:shared] + [b"other"] * rng.randrange(3), "b": [b"unrelated"] * 9}
+        for name, pages in enumerate([shared, 0, *rng.choices(range(shared + 1), k=4)]):
+            index.stop_expecting(str(name))
+            index.expect(str(name), CHAIN[:pages] + [rng.choice([b"", b"other"])] * rng.randrange(3))
 
         held = run_in(device | host)
         assert index.match(CHAIN) == Match(run_in(device), held, max(held, shared))
