@@ -75,8 +75,10 @@ def paper_worker(config: Config, role: RoleName) -> PaperWorker:
 def _install(config: Config, role: RoleName) -> tuple[Installation, RunnerInfo]:
     shape, settings = read_shape(fetch(config.model, weights=False)), config.engine_settings(role, 1)
     platform = "cpu" if config.hardware == "auto" else config.hardware.partition("-")[0]
-    # On paper there is no text in which to look guesses up.
-    layout, limits = engine_sizes(replace(settings, speculation="none"), shape, platform)
+    # On paper there is no text in which to look guesses up, and a head's worth is only assumed.
+    if settings.speculation != "mtp":
+        settings = replace(settings, speculation="none")
+    layout, limits = engine_sizes(settings, shape, platform)
     quantized = shape.quantized or config.quantization != "auto"
     weight_bytes = 1 if quantized else bytes_of(compute_dtype(settings, platform))
     installation = Installation(

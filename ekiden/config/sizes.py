@@ -29,11 +29,22 @@ _DEFAULTS = {
 _STATE_SHARE = 1 / 8  # of an accelerator's memory
 _CPU_STATE_BYTES = 1 << 29
 _MAX_GUESSES = 15
+_HEAD_GUESSES = 3
 
 
 def compute_dtype(settings: EngineSettings, platform: str) -> str:
     """Of the activations, and of all that is not stored in a narrower type."""
     return _DEFAULTS[platform].dtype if settings.dtype == "auto" else settings.dtype
+
+
+def uses_head(settings: EngineSettings, shape: ModelShape) -> bool:
+    """The head has a layer in every page, so this depends on nothing in which two pools may differ."""
+    if settings.speculation == "mtp" and not shape.head_weights:
+        raise EkidenError(
+            f"speculation is mtp, but {settings.model} has no prediction head that Ekiden can use. It needs "
+            "a Qwen3.5 model with `mtp_num_hidden_layers: 1` and shared embeddings. Set `speculation: auto`."
+        )
+    return settings.speculation in ("auto", "mtp") and shape.head_weights > 0
 
 
 def engine_sizes(settings: EngineSettings, shape: ModelShape, platform: str) -> tuple[CacheLayout, Limits]:
@@ -52,7 +63,9 @@ def engine_sizes(settings: EngineSettings, shape: ModelShape, platform: str) -> 
     if layout.state:
         slots = min(slots, _affordable_slots(settings, layout.state, platform))
     guesses = _MAX_GUESSES if settings.speculation != "none" and step_tokens > _MAX_GUESSES else 0
-    return layout, Limits(max_context, settings.max_sequences or slots * ranks, step_tokens, ranks, guesses)
+    head_guesses = min(guesses, _HEAD_GUESSES) if uses_head(settings, shape) else 0
+    sequences = settings.max_sequences or slots * ranks
+    return layout, Limits(max_context, sequences, step_tokens, ranks, guesses, head_guesses)
 
 
 def _layout(settings: EngineSettings, shape: ModelShape, platform: str) -> CacheLayout:
@@ -70,7 +83,8 @@ def _layout(settings: EngineSettings, shape: ModelShape, platform: str) -> Cache
         )
     page_size = settings.page_size or _DEFAULTS[platform].page_size
     kv_dtype = FP8 if settings.kv_dtype == "fp8" else dtype
-    return CacheLayout(shape.attention_layers, shape.kv_heads, shape.head_dim, page_size, kv_dtype, state)
+    layers = shape.attention_layers + uses_head(settings, shape)
+    return CacheLayout(layers, shape.kv_heads, shape.head_dim, page_size, kv_dtype, state)
 
 
 def _affordable_slots(settings: EngineSettings, state: StateLayout, platform: str) -> int:

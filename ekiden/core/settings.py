@@ -9,7 +9,7 @@ Dtype: TypeAlias = Literal["auto", "float32", "bfloat16"]
 Quantization: TypeAlias = Literal["auto", "fp8", "int8"]
 KvDtype: TypeAlias = Literal["auto", "fp8"]
 StateDtype: TypeAlias = Literal["auto", "bfloat16"]
-SpeculationMode: TypeAlias = Literal["auto", "none"]
+SpeculationMode: TypeAlias = Literal["auto", "none", "ngram", "mtp"]
 RoleName: TypeAlias = Literal["prefill", "decode"]
 
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")

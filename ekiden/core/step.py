@@ -114,6 +114,11 @@ class StepPlan:
     # How many tokens the prediction head is to guess after each span's last draw. Pages reach that far.
     head_guesses: int = 0
 
+    @property
+    def head_reach(self) -> int:
+        """How many positions past a span's end the head writes: it reads every guess but its last."""
+        return max(0, self.head_guesses - 1)
+
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
@@ -122,4 +127,4 @@ class StepResult:
     tokens: Sequence[Sequence[int]]
     # By the index of each span that asks for them, one for each of its tokens.
     logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
-    guesses: Sequence[Sequence[int]] = ()  # the head's, for each span, if the plan asks for any
+    guesses: Sequence[Sequence[int]] = ()  # the head's, for each span; a runner may also give none

@@ -47,7 +47,9 @@ class Installation:
     @property
     def held_weight_bytes(self) -> int:
         """Each rank has its own copy of the layers' dense weights."""
-        return (self.shape.weights + (self.ranks - 1) * self.shape.dense_weights) * self.weight_bytes
+        shape = self.shape
+        head = shape.head_weights if self.layout.layers > shape.attention_layers else 0
+        return (shape.weights + head + (self.ranks - 1) * shape.dense_weights) * self.weight_bytes
 
     def step_costs(self) -> StepCosts:
         shape, profile, chips = self.shape, self.profile, self.chips

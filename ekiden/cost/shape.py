@@ -21,6 +21,7 @@ class ModelShape:
     experts: int
     experts_per_token: int
     expert_weights: int  # of all experts in all layers
+    head_weights: int  # of the prediction head, which `weights` leaves out; 0 if there is none
     quantized: bool
     recurrence: Recurrence | None
 
@@ -39,15 +40,18 @@ def read_shape(folder: Path) -> ModelShape:
 
 def shape_of(spec: ModelSpec) -> ModelShape:
     query_matrices = 2 + spec.gated_attention  # queries, output, and perhaps a gate
-    dense_rows = spec.attention_layers * spec.head_dim * (query_matrices * spec.heads + 2 * spec.kv_heads)
+    attention_rows = spec.head_dim * (query_matrices * spec.heads + 2 * spec.kv_heads)
+    dense_rows = spec.attention_layers * attention_rows
     dense_rows += (spec.layers - len(spec.expert_layers)) * 3 * spec.ffn
-    expert_rows = 0
+    expert_rows, feed_forward_rows = 0, 3 * spec.ffn
     if state := spec.recurrence:
         keys, values = state.key_heads * state.key_dim, state.value_heads * state.value_dim
         dense_rows += len(state.layers) * (2 * keys + 3 * values)
     if experts := spec.experts:
         dense_rows += len(experts.layers) * (experts.total + 3 * experts.shared_width)
         expert_rows = len(experts.layers) * experts.total * 3 * experts.width
+        feed_forward_rows = experts.total * (1 + 3 * experts.width) + 3 * experts.shared_width
+    head_rows = 2 * spec.hidden + attention_rows + feed_forward_rows if spec.prediction_head else 0
 
     return ModelShape(
         layers=spec.layers,
@@ -63,6 +67,7 @@ def shape_of(spec: ModelSpec) -> ModelShape:
         experts=experts.total if experts else 0,
         experts_per_token=experts.per_token if experts else 0,
         expert_weights=expert_rows * spec.hidden,
+        head_weights=head_rows * spec.hidden,
         quantized=spec.quantized,
         recurrence=spec.recurrence,
     )

@@ -35,6 +35,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def modules_with(self, tensor: str) -> frozenset[str]:
+        return frozenset(name.rpartition(".")[0] for name in self._entries if name.endswith(f".{tensor}"))
+
     @property
     def is_bfloat16(self) -> bool:
         return all(entry.kind == "BF16" for entry in self._entries.values() if len(entry.shape) > 1)

@@ -26,8 +26,7 @@ def find_storage(checkpoint: Checkpoint, spec: ModelSpec, quantization: Quantiza
             "quantization is int8, but the checkpoint is FP8 already. Set `quantization: auto`."
         )
     prefix = _NESTED_PREFIX if f"{_NESTED_PREFIX}.embed_tokens.weight" in checkpoint else "model"
-    stacks = (f"{prefix}.layers.{layer}.mlp.experts.gate_up_proj" for layer in spec.expert_layers)
-    return Storage(prefix, any(name in checkpoint for name in stacks), checkpoint.fp8_names, quantization)
+    return Storage(prefix, checkpoint.modules_with("gate_up_proj"), checkpoint.fp8_names, quantization)
 
 
 def check_and_digest(checkpoint: Checkpoint, spec: ModelSpec, storage: Storage, dtype: str) -> str:

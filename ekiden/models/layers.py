@@ -34,6 +34,16 @@ def unembed(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array
     return join_shares(deal_to_ranks(logits), axis=1)[:, :vocab_size]
 
 
+def likeliest(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array:
+    """The best token for all ranks' rows. Devices compare only their own best, so no logits travel."""
+    logits = multiply(head, join_ranks(x), jnp.float32)
+    first = lax.axis_index((MESH_AXIS, RANK_AXIS)) * logits.shape[1]
+    logits = jnp.where(first + jnp.arange(logits.shape[1])[None] < vocab_size, logits, -jnp.inf)
+    best = jnp.stack([logits.max(1), (first + logits.argmax(1)).astype(jnp.float32)])  # ids are below 2**24
+    scores, tokens = join_shares(join_shares(best[:, None], 1, RANK_AXIS), 1)
+    return jnp.take_along_axis(tokens, scores.argmax(0)[None], 0)[0].astype(jnp.int32)
+
+
 def rms_norm(scale: jax.Array, x: jax.Array, eps: float) -> jax.Array:
     wide = x.astype(jnp.float32)
     unit = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)

@@ -67,6 +67,7 @@ class ModelSpec:
     centred_norms: bool = False  # norms scale by 1 + weight
     recurrence: Recurrence | None = None
     experts: Experts | None = None
+    prediction_head: bool = False  # config.json declares one, of the published kind
     quantized: bool = False
     scale_block: tuple[int, ...] = ()  # the outputs and inputs of an FP8 matrix that share a scale
     stop_tokens: frozenset[int] = frozenset()
@@ -152,6 +153,9 @@ def _spec(config: Json, family: str, stop_tokens: frozenset[int]) -> ModelSpec:
         centred_norms=is_qwen3_5,
         recurrence=_recurrence(config, layers, kv_heads),
         experts=experts,
+        prediction_head=(is_qwen3_5 or not family)
+        and config.get("mtp_num_hidden_layers") == 1
+        and not config.get("mtp_use_dedicated_embeddings"),
         quantized=bool(quantization),
         scale_block=tuple(quantization.get("weight_block_size") or ()),
         stop_tokens=stop_tokens,

@@ -10,13 +10,15 @@ from ekiden.models.spec import Experts, ModelSpec, Recurrence
 
 Axis: TypeAlias = Literal[
     # Whole on every device.
-    "one", "hidden", "head_dim", "state_dim", "window", "choices",
+    "one", "hidden", "hidden_pair", "head_dim", "state_dim", "window", "choices",
     # Divided within a rank. Every rank has a copy.
     "queries", "heads", "kv_heads", "state_keys", "state_values", "state_heads", "ffn", "shared_ffn",
     # Divided among all devices.
     "vocab", "experts", "expert_ffn",
 ]  # fmt: skip
-WHOLE_AXES: frozenset[Axis] = frozenset({"one", "hidden", "head_dim", "state_dim", "window", "choices"})
+WHOLE_AXES: frozenset[Axis] = frozenset(
+    {"one", "hidden", "hidden_pair", "head_dim", "state_dim", "window", "choices"}
+)
 
 _NO_RECURRENCE = Recurrence((), 0, 0, 0, 0, 0)
 _NO_EXPERTS = Experts((), 0, 0, 0, 0, normalised=False)
@@ -70,6 +72,7 @@ class Split:
         return {
             "one": 1,
             "hidden": spec.hidden,
+            "hidden_pair": 2 * spec.hidden,
             "head_dim": spec.head_dim,
             "state_dim": state.value_dim,
             "window": state.window,

@@ -17,7 +17,7 @@ from ekiden.ops.choice import Ops
 from ekiden.ops.delta_rule import DeltaInputs, DeltaWeights, Leaf, State
 
 Pools: TypeAlias = tuple[jax.Array, ...]
-"""The pages: an array for each attention layer, in the attention form's own shape."""
+"""The pages: an array for each attention layer, in the form's own shape. A prediction head's is the last."""
 
 States: TypeAlias = tuple[State[jax.Array], ...]
 """The slots, for each recurrent layer."""
@@ -29,6 +29,13 @@ Unsettled: TypeAlias = tuple[DeltaInputs, ...]
 class Cache(NamedTuple):
     pools: Pools
     states: States
+
+
+class Trail(NamedTuple):
+    """What a step leaves for the programs that follow its draws."""
+
+    unsettled: Unsettled = ()
+    hidden: jax.Array | None = None  # [T, hidden] after the last norm, for the prediction head
 
 
 def rules_of(model: Model[Leaf]) -> tuple[DeltaWeights[Leaf], ...]:
@@ -45,19 +52,19 @@ class Transformer:
 
     def __call__(
         self, model: Model[jax.Array], cache: Cache, tokens: jax.Array, batch: Batch
-    ) -> tuple[jax.Array, Cache, Unsettled]:
+    ) -> tuple[jax.Array, Cache, Trail]:
         """The logits after each span's last token, [S, vocab] in float32, and the updated cache."""
         spec = self.split.spec
         rotation = rotation_at(batch.positions, spec.rope, spec.head_dim)
         plan = self.ops.attention.prepare(batch)
         x = layers.embed(model.embedding, tokens).astype(self.ops.sizes.dtype)
-        real_rows = batch.cu_q_lens[-1]
+        real_rows, last_rows = batch.cu_q_lens[-1], batch.cu_q_lens[1:] - 1
         pools: list[jax.Array] = []
         states: list[State[jax.Array]] = []
         unsettled: list[DeltaInputs] = []
         for layer in model.layers:
             if isinstance(mixer := layer.mixer, AttentionBlock):
-                heads, pool = self._attend(mixer, x, rotation, cache.pools[len(pools)], plan)
+                heads, pool = self.attend(mixer, x, rotation, cache.pools[len(pools)], plan)
                 pools.append(pool)
             elif self.verifies:
                 states.append(cache.states[len(states)])
@@ -66,16 +73,16 @@ class Transformer:
             else:
                 heads, state = self._recur(mixer, x, cache.states[len(states)], batch, batch.decodes_only)
                 states.append(state)
-            if layer is model.layers[-1] and not self.verifies:
+            if layer is model.layers[-1] and not (self.verifies or model.mtp):
                 # The cache is complete, so only the rows that give logits matter from here on.
-                last_rows = batch.cu_q_lens[1:] - 1
                 x, heads, real_rows = x[last_rows], heads[last_rows], batch.spans
-            x = self._finish_layer((mixer.out, layer.norm, layer.feed_forward), x, heads, real_rows)
+            x = self.finish_layer((mixer.out, layer.norm, layer.feed_forward), x, heads, real_rows)
         x = layers.rms_norm(model.norm, x, spec.norm_eps)
+        drawing = x[last_rows] if model.mtp and not self.verifies else x
         return (
-            layers.unembed(model.head, x, spec.vocab_size),
-            Cache(tuple(pools), tuple(states)),
-            tuple(unsettled),
+            layers.unembed(model.head, drawing, spec.vocab_size),
+            Cache((*pools, *cache.pools[len(pools) :]), tuple(states)),
+            Trail(tuple(unsettled), x if model.mtp else None),
         )
 
     def settle(
@@ -96,7 +103,7 @@ class Transformer:
         )
 
     @partial(jax.jit, static_argnums=0)
-    def _attend(
+    def attend(
         self, block: AttentionBlock[jax.Array], x: jax.Array, rotation: Rotation, pool: jax.Array, plan: Any
     ) -> tuple[jax.Array, jax.Array]:
         queries, keys, values, gates = layers.project_heads(block, x, rotation, self.split)
@@ -138,7 +145,7 @@ class Transformer:
         return layers.gated_norm(block.out_norm, heads, gates, eps), state, inputs
 
     @partial(jax.jit, static_argnums=0)
-    def _finish_layer(
+    def finish_layer(
         self,
         weights: tuple[Linear[jax.Array], jax.Array, FeedForward[jax.Array] | Mixture[jax.Array]],
         x: jax.Array,

@@ -17,6 +17,7 @@ from ekiden.ops.matmul import Scaled, ScaledRows
 
 Leaf = TypeVar("Leaf")
 
+MTP_JOIN = "mtp.fc.weight"
 _CHANNELS: tuple[Axis, ...] = ("state_keys", "state_keys", "state_values")  # queries, keys, values
 
 
@@ -60,11 +61,22 @@ class Layer(NamedTuple, Generic[Leaf]):
     feed_forward: FeedForward[Leaf] | Mixture[Leaf]
 
 
+class PredictionHead(NamedTuple, Generic[Leaf]):
+    """It shares the model's embedding and output matrix."""
+
+    embedding_norm: Leaf
+    hidden_norm: Leaf
+    join: Linear[Leaf]  # from the two, in that order, to the layer's input
+    layer: Layer[Leaf]
+    norm: Leaf
+
+
 class Model(NamedTuple, Generic[Leaf]):
     embedding: Leaf  # [vocab, hidden]
     layers: tuple[Layer[Leaf], ...]
     norm: Leaf
     head: Linear[Leaf]  # its kernel is a copy even where it is tied, since products want that order
+    mtp: PredictionHead[Leaf] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +84,12 @@ class Storage:
     """What config.json leaves open about the checkpoint, and how the devices are to keep it."""
 
     prefix: str = "model"
-    stacked_experts: bool = False
+    stacked_experts: Container[str] = frozenset()  # modules: a head may store its own another way
     fp8_names: Container[str] = frozenset()
     quantization: Quantization = "auto"  # of a checkpoint that has none
     expert_dtype: str | None = None  # if not the engine's, nor 8 bits
     narrow: bool = False  # also keep each matrix as a bfloat16 checkpoint has it, in half the bytes
+    mtp: bool = False  # load the prediction head
 
 
 def describe(spec: ModelSpec, storage: Storage) -> Model[Weight]:
@@ -86,9 +99,15 @@ def describe(spec: ModelSpec, storage: Storage) -> Model[Weight]:
     head = embedding if spec.tied_embeddings else embedding._replace(name="lm_head.weight")
     return Model(
         embedding=Weight((embedding,), dtype="bfloat16" if storage.narrow else None),
-        layers=tuple(parts.layer(f"{prefix}.layers.{index}", index) for index in range(spec.layers)),
+        layers=tuple(
+            parts.layer(
+                f"{prefix}.layers.{index}", index in spec.recurrent_layers, index in spec.expert_layers
+            )
+            for index in range(spec.layers)
+        ),
         norm=parts.norm(f"{prefix}.norm"),
         head=parts.linear(head, sensitive=True),
+        mtp=parts.prediction_head() if storage.mtp else None,
     )
 
 
@@ -97,14 +116,23 @@ class _Parts:
     spec: ModelSpec
     storage: Storage
 
-    def layer(self, layer: str, index: int) -> Layer[Weight]:
-        spec, norm, mlp = self.spec, self.norm(f"{layer}.input_layernorm"), f"{layer}.mlp"
+    def prediction_head(self) -> PredictionHead[Weight]:
+        return PredictionHead(
+            embedding_norm=self.norm("mtp.pre_fc_norm_embedding"),
+            hidden_norm=self.norm("mtp.pre_fc_norm_hidden"),
+            join=self.linear(Tensor(MTP_JOIN, ("hidden",), "hidden_pair"), sensitive=True),
+            layer=self.layer("mtp.layers.0", recurrent=False, sparse=self.spec.experts is not None),
+            norm=self.norm("mtp.norm"),
+        )
+
+    def layer(self, layer: str, recurrent: bool, sparse: bool) -> Layer[Weight]:
+        norm, mlp = self.norm(f"{layer}.input_layernorm"), f"{layer}.mlp"
         return Layer(
             self.recurrent(f"{layer}.linear_attn", norm)
-            if index in spec.recurrent_layers
+            if recurrent
             else self.attention(f"{layer}.self_attn", norm),
             self.norm(f"{layer}.post_attention_layernorm"),
-            self.mixture(mlp) if index in spec.expert_layers else self.feed_forward(mlp, "ffn"),
+            self.mixture(mlp) if sparse else self.feed_forward(mlp, "ffn"),
         )
 
     def attention(self, module: str, norm: Weight) -> AttentionBlock[Weight]:
@@ -144,7 +172,7 @@ class _Parts:
     def mixture(self, module: str) -> Mixture[Weight]:
         assert self.spec.experts is not None
         experts, shared = f"{module}.experts", None
-        if self.storage.stacked_experts:
+        if experts in self.storage.stacked_experts:
             gate_up = [
                 Tensor(f"{experts}.gate_up_proj", ("expert_ffn", "expert_ffn"), "hidden", stacked=True)
             ]

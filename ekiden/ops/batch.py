@@ -46,6 +46,17 @@ class Batch(NamedTuple):
         )
         return short._replace(positions=self.positions[rows]), rows
 
+    def streams(self, positions: jax.Array, count: jax.Array) -> "Batch":
+        """One more token, at `positions`, for each of the first `count` spans."""
+        real = jnp.arange(positions.size) < count
+        return self._replace(
+            positions=jnp.where(real, positions, 0),
+            kv_lens=jnp.where(real, positions + 1, 0),
+            cu_q_lens=jnp.minimum(jnp.arange(positions.size + 1), count),
+            decodes=count,
+            spans=count,
+        )
+
     def owners(self) -> jax.Array:
         """[T], each token's span. Padding tokens get the last."""
         return jnp.sum(jnp.arange(self.positions.size)[:, None] >= self.cu_q_lens[None, 1:-1], axis=1)

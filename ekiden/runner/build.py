@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 from jax.stages import Compiled
 
-from ekiden.config.sizes import compute_dtype, engine_sizes
+from ekiden.config.sizes import compute_dtype, engine_sizes, uses_head
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import Limits, StepShape
@@ -18,6 +18,7 @@ from ekiden.models.sharding import make_mesh
 from ekiden.models.source import fetch
 from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
+from ekiden.models.weights import MTP_JOIN
 from ekiden.ops.checks.compare import check_kernels
 from ekiden.runner import sizing
 from ekiden.runner.compiler import Compiler, use_cache, working_bytes
@@ -40,7 +41,14 @@ def build_runner(
     split = Split(spec, len(devices) // ranks, ranks, settings.expert_parallel)  # refused before a download
     layout, limits = engine_sizes(settings, shape_of(spec), platform)
     checkpoint, dtype = Checkpoint(fetch(settings.model, weights=True)), compute_dtype(settings, platform)
+    if settings.speculation == "auto" and spec.prediction_head and MTP_JOIN not in checkpoint:
+        progress(
+            "the checkpoint lacks the prediction head that config.json declares, so speculation is ngram"
+        )
+        settings = replace(settings, speculation="ngram")  # transformers drops the head when it saves a model
+        layout, limits = engine_sizes(settings, shape_of(spec), platform)
     storage = find_storage(checkpoint, spec, settings.quantization)
+    storage = replace(storage, mtp=uses_head(settings, shape_of(spec)))
     if platform == "cpu" and checkpoint.is_bfloat16:
         storage = replace(storage, expert_dtype="bfloat16")  # the same numbers, widened as they are read
     identity = ModelIdentity(check_and_digest(checkpoint, spec, storage, dtype), spec.vocab_size, layout)
@@ -58,7 +66,8 @@ def build_runner(
     sampling = programs.sampling
     copies = 2 * (len(layout.frame_sizes) + bool(layout.state))
     settled = [shape for shape in steps if shape.verifies and layout.state]
-    compiler = Compiler(1 + len(steps) + len(settled) + sampling.count(steps) + copies, progress)
+    predicted = steps if storage.mtp else []
+    compiler = Compiler(1 + len(steps + settled + predicted) + sampling.count(steps) + copies, progress)
 
     # The pool's size is compiled into a step, and the step's needs decide the pool's size. So the
     # largest step is compiled for a pool that ignores them, and again if the pool then has to shrink.
@@ -67,11 +76,13 @@ def build_runner(
     greatest = {shape.verifies: shape for shape in steps}.values()  # one that verifies has far more logits
     largest = [compiler.compile(trial.forward, shape) for shape in greatest]
     largest += _compile_snapshots(compiler, trial)
-    step_bytes = max(map(working_bytes, largest)) + sampling.device_bytes(compiler, steps)
+    heads = [compiler.compile(trial.predict, shape) for shape in predicted[-1:]]
+    step_bytes = max(map(working_bytes, largest)) + sum(map(working_bytes, heads))
+    step_bytes += sampling.device_bytes(compiler, steps)
     budget = replace(budget, step_bytes=step_bytes)
     programs = sizing.fit_pool(settings, trial, budget)
     if programs is not trial:
-        compiler.expect(len(largest))
+        compiler.expect(len(largest + heads))
     progress(budget.describe(programs.pages))
     if (max_context := programs.limits.max_context) < limits.max_context:
         progress(f"max_context is lowered to {max_context}, which is all that the KV cache holds")
@@ -85,6 +96,7 @@ def build_runner(
         write={pages: compiler.compile(programs.cache.write, pages) for pages in layout.frame_sizes},
         snapshots=_compile_snapshots(compiler, programs),
         settle={shape: compiler.compile(programs.settle, shape) for shape in settled},
+        predict={shape: compiler.compile(programs.predict, shape) for shape in predicted},
     )
     progress(f"loading weights, {budget.weight_bytes / GIB:.2f} GiB a device")
     page_share = min(1, budget.page_bytes / layout.page_bytes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
@@ -12,9 +13,10 @@ from jax.stages import Compiled
 from ekiden.core.runner import Frame, Pending, RunnerInfo
 from ekiden.core.step import StepPlan, StepResult, StepShape
 from ekiden.models.sharding import RANK_AXIS
-from ekiden.models.transformer import Cache, Unsettled, rules_of
+from ekiden.models.transformer import Cache, Trail, rules_of
 from ekiden.models.weights import Model
 from ekiden.runner.compiler import count_compilations
+from ekiden.runner.head_turn import HeadTurn
 from ekiden.runner.packing import Ints, PackedStep, Packer
 from ekiden.runner.sampling.programs import SamplingExecutables
 from ekiden.runner.sampling.sampler import Sampler
@@ -32,6 +34,7 @@ class Executables:
     write: Mapping[int, Compiled]
     snapshots: Sequence[Compiled]  # save and restore, if the model has recurrent state
     settle: Mapping[StepShape, Compiled]  # likewise, for the shapes that verify
+    predict: Mapping[StepShape, Compiled]  # if the prediction head is used
 
 
 class JaxRunner:
@@ -46,7 +49,8 @@ class JaxRunner:
         self._by_rank = NamedSharding(executables.mesh, P(RANK_AXIS))
         self._pools, self._states = executables.allocate()
         self._sampler = Sampler(info, executables.sampling)
-        self._unsettled: Unsettled = ()
+        self._trail = Trail()
+        self._head_due: tuple[HeadTurn, PackedStep] | None = None
 
     @property
     def info(self) -> RunnerInfo:
@@ -58,9 +62,14 @@ class JaxRunner:
 
     def submit(self, plan: StepPlan) -> Pending[StepResult]:
         steps = self.packer.pack(plan)
-        return self._sampler.submit(
-            plan, steps[0].rows, lambda index: self.forward(steps[index]), lambda: self._settle(steps[0])
-        )
+        turn = HeadTurn(plan, steps[0].shape, self._info) if self._run.predict else None
+
+        def forward(index: int) -> jax.Array:
+            self._head_due = (turn, steps[index]) if turn else None
+            return self.forward(steps[index])
+
+        drawn = self._sampler.submit(plan, steps[0].rows, forward, partial(self._after_draws, steps[0]))
+        return partial(turn.result, drawn) if turn else drawn
 
     def constrain(self, masks: Mapping[int, bytes]) -> None:
         self._sampler.constrain(masks)
@@ -71,7 +80,7 @@ class JaxRunner:
             _, restore = self._run.snapshots
             self._states = restore(self._pools, self._states, self._dealt(orders))
         logits: jax.Array
-        logits, (self._pools, self._states), self._unsettled = self._run.forward[step.shape](
+        logits, (self._pools, self._states), self._trail = self._run.forward[step.shape](
             self._model, Cache(self._pools, self._states), self._sampler.last_tokens, self._dealt(step.batch)
         )
         for orders in step.saves:
@@ -88,12 +97,18 @@ class JaxRunner:
         """Run every program once, so that no request pays for a first launch. No page changes."""
         for shape in self._run.forward:
             self._sampler.warm_up(self.forward(idle := self.packer.idle(shape)))
-            self._settle(idle)
+            if self._run.predict:
+                self._head_due = (
+                    HeadTurn(StepPlan((), head_guesses=self._info.limits.head_guesses), shape, self._info),
+                    idle,
+                )
+            self._after_draws(idle)
         for size in self._run.read:
             self.write_pages([0] * size, np.asarray(self.read_pages([0] * size)))()
 
     def read_pages(self, pages: Sequence[int]) -> jax.Array:
         ids = self.packer.page_ids(pages)
+        self._finish_writing(pages)
         frame: jax.Array = self._run.read[len(ids)](self._pools, ids)
         return frame
 
@@ -105,16 +120,41 @@ class JaxRunner:
             raise ValueError(
                 f"A {array.dtype} frame of shape {array.shape} is not {len(ids)} pages of {layout}."
             )
+        self._finish_writing(pages)
         placed = jax.device_put(array, self._whole)
         self._pools, done = self._run.write[len(ids)](self._pools, ids, placed)
         wait: Pending[object] = done.block_until_ready
         return wait
 
-    def _settle(self, step: PackedStep) -> None:
-        """Recurrent state cannot be wound back, so it takes in guesses only once they are kept."""
-        if unsettled := self._unsettled:
+    def _after_draws(self, step: PackedStep) -> None:
+        # Recurrent state cannot be wound back, so it takes in guesses only once they are kept.
+        if unsettled := self._trail.unsettled:
             rules, kept, batch = rules_of(self._model), self._sampler.kept, self._dealt(step.batch)
             self._states = self._run.settle[step.shape](rules, self._states, unsettled, kept, batch)
+        self._predict()
+
+    def _predict(self) -> None:
+        if self._head_due:
+            (turn, step), self._head_due, sampler = self._head_due, None, self._sampler
+            turn.guesses, pool = self._run.predict[step.shape](
+                self._model._replace(layers=()),
+                self._pools[-1],
+                self._trail.hidden,
+                self._dealt(turn.orders),
+                sampler.last_tokens,
+                sampler.kept,
+                self._dealt(step.batch),
+            )
+            self._pools = (*self._pools[:-1], pool)
+
+    def _finish_writing(self, pages: Sequence[int]) -> None:
+        """A plan's pages may be read or reused as soon as it is submitted, even while it waits for masks.
+
+        The head then goes first, with a stale token for each missing draw. That can only spoil a guess.
+        """
+        if self._head_due and (turn := self._head_due[0]).writes_any(pages):
+            turn.forgo_guesses()
+            self._predict()
 
     def _dealt(self, rows: Ints) -> Ints | jax.Array:
         """A row to each rank's devices. Every host has all the rows, and places those of its own."""

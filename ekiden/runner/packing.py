@@ -60,7 +60,15 @@ class Packer:
             raise ValueError("A plan needs a span and a step.")
         if plan.steps > 1 and any(span.length != 1 or span.sampling is None for span in spans):
             raise ValueError("In a plan of several steps, every span must sample and be one token long.")
-        _check_ids("slot", [span.slot for span in spans], range(limits.max_sequences))
+        if plan.head_guesses and (
+            not 0 < plan.head_guesses <= limits.head_guesses
+            or plan.steps > 1
+            or not all(s.sampling for s in spans)
+        ):
+            raise ValueError(
+                f"A head makes up to {limits.head_guesses} guesses, after one step where every span samples."
+            )
+        check_ids("slot", [span.slot for span in spans], range(limits.max_sequences))
         shape, slots = smallest_shape(self.shapes, limits, spans), limits.rank_sequences
         if shape.verifies and any(
             s.length != 1 + s.guesses or not s.sampling or s.save or s.midway for s in spans
@@ -81,7 +89,7 @@ class Packer:
         for _ in range(plan.steps):
             if steps:
                 ranks = [[span._replace(start=span.start + 1, tokens=None) for span in own] for own in ranks]
-            steps.append(PackedStep(shape, self._batch(ranks, shape), rows))
+            steps.append(PackedStep(shape, self._batch(ranks, shape, plan.head_reach), rows))
         restores = ([(s.slot % slots, s.restore) for s in own if s.restore] for own in ranks)
         saves = (
             [(s.slot % slots, s.save) for s in own if s.save]
@@ -100,27 +108,32 @@ class Packer:
     def page_ids(self, pages: Sequence[int]) -> Ints:
         if len(pages) not in (sizes := self.info.identity.layout.frame_sizes):
             raise ValueError(f"A frame has one of {sizes} pages, not {len(pages)}.")
-        _check_ids("page", pages, range(self.info.pages))
+        check_ids("page", pages, range(self.info.pages))
         return np.array(pages, np.int32)
 
-    def _batch(self, ranks: Sequence[Sequence[Span]], shape: StepShape) -> Ints:
+    def _batch(self, ranks: Sequence[Sequence[Span]], shape: StepShape, reach: int = 0) -> Ints:
         layout, limits = self.info.identity.layout, self.info.limits
         words = np.zeros((len(ranks), batch_words(shape, layout.pages_for(limits.max_context))), np.int32)
         for rank, spans in enumerate(ranks):
             *fields, slots, cuts, spare_slots = _fields(words[rank], shape)
             if spans:
-                self._fill(fields, spans, rank)
+                self._fill(fields, spans, rank, reach)
             if layout.state:
                 self._fill_state(spans, slots, cuts, spare_slots)
         return words
 
-    def _fill(self, fields: Sequence[Ints], spans: Sequence[Span], rank: int) -> None:
+    def _fill(self, fields: Sequence[Ints], spans: Sequence[Span], rank: int, reach: int) -> None:
+        """The page table covers `reach` positions past each span."""
         layout, limits, own_pages = self.info.identity.layout, self.info.limits, self._pages_of(rank)
         tokens, positions, kv_lens, cu_q_lens, counts, page_table = fields
         lengths = [span.length for span in spans]
         ends = [span.start + span.length for span in spans]
         row_ends = list(accumulate(lengths))
-        if min(lengths) < 1 or min(span.start for span in spans) < 0 or max(ends) > limits.max_context:
+        if (
+            min(lengths) < 1
+            or min(span.start for span in spans) < 0
+            or max(ends) + reach > limits.max_context
+        ):
             raise ValueError(
                 f"A span must cover some of the positions 0 to {limits.max_context - 1}, and no others."
             )
@@ -133,9 +146,11 @@ class Packer:
         table = page_table[: len(spans)]
         table[:] = own_pages.start
         for row, span, end in zip(table, spans, ends, strict=True):
-            used = layout.pages_for(end)
+            used = layout.pages_for(end + reach)
             if len(span.pages) < used:
-                raise ValueError(f"{end} tokens need {used} pages, but the span has {len(span.pages)}.")
+                raise ValueError(
+                    f"{end + reach} tokens need {used} pages, but the span has {len(span.pages)}."
+                )
             try:
                 row[:used] = span.pages[:used]
             except OverflowError as error:
@@ -165,7 +180,7 @@ class Packer:
             if span.tokens is None:
                 tokens.append(~span.slot)
             else:
-                _check_ids("token", span.tokens, range(self.info.identity.vocab_size))
+                check_ids("token", span.tokens, range(self.info.identity.vocab_size))
                 tokens.extend(span.tokens)
         return tokens
 
@@ -178,7 +193,7 @@ class Packer:
             for orders, (slot, pages) in zip(launches, snapshots, strict=False):
                 if len(pages) != wanted:
                     raise ValueError(f"A snapshot has {wanted} pages, not {len(pages)}.")
-                _check_ids("page", pages, own_pages := self._pages_of(rank))
+                check_ids("page", pages, own_pages := self._pages_of(rank))
                 orders[rank] = slot, *(page - own_pages.start for page in pages)
         return launches
 
@@ -201,7 +216,7 @@ def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
     return fields
 
 
-def _check_ids(kind: str, ids: Sequence[int], allowed: range) -> None:
+def check_ids(kind: str, ids: Sequence[int], allowed: range) -> None:
     if min(ids) < allowed.start or max(ids) >= allowed.stop:
         raise _out_of_range(kind, allowed)
 

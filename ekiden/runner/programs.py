@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
@@ -14,16 +15,17 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import Kernels
 from ekiden.core.step import Limits, StepShape
 from ekiden.models.op_sizes import op_sizes
+from ekiden.models.prediction import Drawn, Predictor
 from ekiden.models.sharding import RANK_AXIS
 from ekiden.models.split import Split
-from ekiden.models.transformer import Cache, States, Transformer, Unsettled, rules_of
+from ekiden.models.transformer import Cache, States, Trail, Transformer, Unsettled, rules_of
 from ekiden.models.weight import Weight
 from ekiden.models.weights import Model, Storage, describe
 from ekiden.ops.choice import Ops, choose_ops
 from ekiden.ops.delta_rule import DeltaInputs, DeltaWeights
 from ekiden.runner import cpu_options
 from ekiden.runner.cache import STACKED, CachePrograms
-from ekiden.runner.lowering import Lowering
+from ekiden.runner.lowering import WHOLE, Lowering
 from ekiden.runner.packing import batch_words, state_slots, unpack_batch
 from ekiden.runner.sampling.programs import SamplingPrograms
 from ekiden.runner.snapshots import SnapshotPrograms
@@ -79,12 +81,12 @@ class Programs:
         )
 
     def forward(self, shape: StepShape) -> Lowered:
-        """(weights, cache, last tokens, each rank's packed batch) -> (logits, cache, what is unsettled)"""
+        """(weights, cache, last tokens, each rank's packed batch) -> (logits, cache, trail)"""
         transformer = Transformer(self.split, self.ops, shape.verifies)
 
         def forward(
             model: Model[jax.Array], cache: Cache, last_tokens: jax.Array, words: jax.Array
-        ) -> tuple[jax.Array, Cache, Unsettled]:
+        ) -> tuple[jax.Array, Cache, Trail]:
             return transformer(model, cache, *unpack_batch(words[0], shape, self.limits, last_tokens))
 
         arguments = self._model, self.cache.arrays, *self._of_step(shape)
@@ -113,6 +115,46 @@ class Programs:
         unsettled = self.lowering.spread((DeltaInputs(*inputs),) * layout.layers, STACKED)
         arguments = rules_of(self._model), self.cache.arrays.states, unsettled, *self._of_step(shape)
         return self.lowering.lower(settle, arguments, STACKED, "states", on_cpu=self._on_cpu(shape))
+
+    def predict(self, shape: StepShape) -> Lowered:
+        """(weights but the layers, the head's pool, hidden states, `HeadTurn.orders`, each slot's last
+        token and kept draws, the batch) -> (guesses, pool)"""
+        transformer, limits, lowering = Transformer(self.split, self.ops), self.limits, self.lowering
+
+        def predict(
+            model: Model[jax.Array],
+            pool: jax.Array,
+            hidden: jax.Array,
+            orders: jax.Array,
+            last_tokens: jax.Array,
+            kept: jax.Array,
+            words: jax.Array,
+        ) -> tuple[jax.Array, jax.Array]:
+            tokens, batch = unpack_batch(words[0], shape, limits, last_tokens)
+            following, depth, lengths = orders[0, :-1], orders[0, -1], jnp.diff(batch.cu_q_lens)
+            drawn = Drawn(
+                jnp.clip(kept[~following], 1, lengths) if shape.verifies else lengths,
+                jnp.where(following < 0, last_tokens[~following], following),
+            )
+            return Predictor(transformer, model, limits.head_guesses)(
+                pool, hidden, tokens, batch, drawn, depth
+            )
+
+        by_slot, words = self._of_step(shape)
+        hidden = lowering.spread(
+            jax.ShapeDtypeStruct((shape.tokens, self.split.spec.hidden), self.dtype), STACKED
+        )
+        orders = lowering.array((limits.ranks, shape.sequences + 1), "int32", P(RANK_AXIS))
+        arguments = (
+            self._model._replace(layers=()),
+            self.cache.arrays.pools[-1],
+            hidden,
+            orders,
+            by_slot,
+            by_slot,
+            words,
+        )
+        return lowering.lower(predict, arguments, (WHOLE, STACKED), "pool", on_cpu=self._on_cpu(shape))
 
     @property
     def _model(self) -> Any:

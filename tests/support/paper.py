@@ -26,6 +26,7 @@ HYBRID = {
         "num_experts_per_tok": 10,
         "moe_intermediate_size": 1024,
         "shared_expert_intermediate_size": 1024,
+        "mtp_num_hidden_layers": 1,
         "vocab_size": 248_320,
         "max_position_embeddings": 262_144,
     }

@@ -35,6 +35,7 @@ _QWEN3_5 = {
     "linear_num_key_heads": 16,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
+    "mtp_num_hidden_layers": 1,
 }
 PUBLISHED = {
     "Meta-Llama-3.1-8B": _sizes("llama", 32, 4096, 32, 8) | _LLAMA,

@@ -15,11 +15,13 @@ def seeded_weights(outer, seed):
     nested, quantization = "text_config" in outer, outer.get("quantization_config")
     # Qwen3.5 stacks its experts, but not in FP8.
     weights = _Draws(config, seed, stacked=nested and not quantization).model()
+    if config.get("mtp_num_hidden_layers"):
+        weights |= _within("mtp", _Draws(config, seed + 1000, stacked=False).prediction_head())
     dtype = ml_dtypes.bfloat16 if config["torch_dtype"] == "bfloat16" else np.float32
     weights = {name: value.astype(np.float32).astype(dtype) for name, value in weights.items()}
     if nested:
         weights = {name.replace("model.", "model.language_model."): value for name, value in weights.items()}
-        weights |= dict.fromkeys(("model.visual.pos_embed.weight", "mtp.fc.weight"), np.ones((2, 2), dtype))
+        weights["model.visual.pos_embed.weight"] = np.ones((2, 2), dtype)
     for name in list(weights) if quantization else ():
         if "proj" in name and name.removesuffix(".weight") not in quantization["modules_to_not_convert"]:
             weights[name], weights[f"{name}_scale_inv"] = _in_fp8(
@@ -72,15 +74,24 @@ class _Draws:
         if not config["tie_word_embeddings"]:
             weights["lm_head.weight"] = self.vocabulary()
         for index, kind in enumerate(config.get("layer_types", [None] * config["num_hidden_layers"])):
-            layer = {"input_layernorm.weight": self.norm(self.scale(self.hidden))}
-            layer |= self.recurrent() if kind == "linear_attention" else self.attention()
-            layer["post_attention_layernorm.weight"] = self.norm(self.scale(self.hidden))
             sparse = "num_experts" in config and index not in config.get("mlp_only_layers", ())
-            layer |= _within(
-                "mlp", self.mixture() if sparse else self.feed_forward(config["intermediate_size"])
-            )
-            weights |= _within(f"model.layers.{index}", layer | self.attention_extras(layer))
+            weights |= _within(f"model.layers.{index}", self.layer(kind, sparse))
         return weights
+
+    def prediction_head(self):
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        weights = {f"{name}.weight": self.norm(self.scale(self.hidden)) for name in norms}
+        weights["fc.weight"] = self.matrix(self.hidden, 2 * self.hidden)
+        return weights | _within("layers.0", self.layer("full_attention", "num_experts" in self.config))
+
+    def layer(self, kind, sparse):
+        layer = {"input_layernorm.weight": self.norm(self.scale(self.hidden))}
+        layer |= self.recurrent() if kind == "linear_attention" else self.attention()
+        layer["post_attention_layernorm.weight"] = self.norm(self.scale(self.hidden))
+        layer |= _within(
+            "mlp", self.mixture() if sparse else self.feed_forward(self.config["intermediate_size"])
+        )
+        return layer | self.attention_extras(layer)
 
     def attention(self):
         """It is sharp and outweighs the embedding, so the output follows the whole context."""

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from ekiden.models.spec import read_spec
 from ekiden.models.split import Split
 from ekiden.models.weights import describe
 from tests.support.checkpoints import write_checkpoint
+from tests.support.prediction_head import PlainHead
 from tests.support.runners import DEVICES
 from tests.support.weights import seeded_weights
 
@@ -43,6 +45,17 @@ def rewrite(folder, changes):
     kept = {name: value for name, value in (tensors | changes).items() if value is not None}
     save_file(kept, folder / "model.safetensors")
     return folder
+
+
+def test_a_head_stores_its_experts_its_own_way_and_changes_the_digest(tmp_path):
+    head = PlainHead("qwen3_5_moe")
+    checkpoint, spec = Checkpoint(head.write(tmp_path)), read_spec(tmp_path)
+    storage = replace(find_storage(checkpoint, spec, "auto"), mtp=True)
+    assert len(storage.stacked_experts) == spec.layers
+    assert check_and_digest(checkpoint, spec, storage, "float32") != digest(tmp_path)
+    model = load_weights(checkpoint, describe(spec, storage), Split(spec), "float32", make_mesh(DEVICES[:1]))
+    stored = head.stored["mtp.layers.0.mlp.experts.5.down_proj.weight"]
+    np.testing.assert_array_equal(model.mtp.layer.feed_forward.down[5].T, stored.astype(np.float32))
 
 
 def test_the_digest_follows_the_weights_and_not_their_files(tmp_path):

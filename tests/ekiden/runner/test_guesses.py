@@ -1,20 +1,41 @@
 """Steps with guesses through real runners, against transformers' greedy reply and logits."""
 
-import numpy as np
+import json
 
+import numpy as np
+import pytest
+
+from ekiden.core.errors import EkidenError
 from ekiden.core.request import Sampling
 from ekiden.core.step import Span, StepPlan
 from tests.support.checkpoints import write_checkpoint
+from tests.support.prediction_head import declaring_a_head
 from tests.support.references import tiny_reference
 from tests.support.runners import DEVICES, small_runner
 
 
-def test_wrong_guesses_leave_no_trace_in_pages_or_state(tmp_path):
+@pytest.fixture
+def fine_tuned(tmp_path):
+    """As transformers saves a model: config.json declares a prediction head, and its tensors are gone."""
+    (write_checkpoint("qwen3_5", tmp_path) / "config.json").write_text(
+        json.dumps(declaring_a_head("qwen3_5"))
+    )
+    return tmp_path
+
+
+def test_mtp_insists_on_the_heads_tensors(fine_tuned):
+    with pytest.raises(EkidenError, match=r"lacks the tensor mtp\."):
+        small_runner(fine_tuned, speculation="mtp")
+
+
+def test_wrong_guesses_leave_no_trace_in_pages_or_state(fine_tuned):
     """Three streams, of which the first two share the last rank."""
     family, tensor, ranks = "qwen3_5", 2, 2
     sizes = {"max_sequences": 2 * ranks, "max_context": 128, "page_size": 8, "data_parallel": ranks}
     shapes = [(80, 2), (16, 2, True)]
-    runner = small_runner(write_checkpoint(family, tmp_path), DEVICES[: tensor * ranks], shapes, **sizes)
+    runner = small_runner(fine_tuned, DEVICES[: tensor * ranks], shapes, **sizes)
+    limits, layout = runner.info.limits, runner.info.identity.layout
+    assert (limits.max_guesses, limits.head_guesses, layout.layers) == (15, 0, 1)
     reference, rng, compilations = tiny_reference(family), np.random.default_rng(0), runner.compilations
     text, own = reference.prompt + reference.continuation, runner.info.rank_pages
     pages = {3: range(own, own + 16), 2: range(own + 16, own + 32), 1: range(16)}
