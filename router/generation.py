@@ -34,6 +34,7 @@ class Job:
     min_tokens: int = 0
     grammar: str = field(default="", repr=False)  # as in `Request`
     lasting_tokens: int | None = None  # as in `Request`; None if nothing is known of the next prompt
+    settled_tokens: int = 0
     chain: Chain = field(default_factory=Chain, compare=False, repr=False)
 
 

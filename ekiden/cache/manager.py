@@ -74,7 +74,7 @@ class CacheManager:
     def ask_for_snapshot(self, table: PageTable, hashes: list[bytes], resumable_pages: int) -> bool:
         """Have a sequence that is still to compute more of `hashes` take a snapshot where the two part."""
         for other in self._promising:
-            if other.computing and other.dawdles <= table.dawdles:
+            if other.computing and table.should_wait_for(other):
                 pages = shared_pages(other.hashes(0, other.whole_length), hashes, resumable_pages)
                 if pages > max(resumable_pages, other.published):
                     other.marks.add(pages * self.layout.page_size)
@@ -104,4 +104,4 @@ class CacheManager:
         table.published = 0
 
     def _is_promised(self, page_hash: bytes, to: PageTable) -> bool:
-        return any(page_hash in table.promised and table.dawdles <= to.dawdles for table in self._promising)
+        return any(page_hash in table.promised and to.should_wait_for(table) for table in self._promising)

@@ -15,6 +15,7 @@ from ekiden.cache.table import PageTable
 from ekiden.cache.tiers import Tiers, appraise, cede
 from ekiden.core.hashing import deepest_snapshot, snapshot_names
 from ekiden.core.layout import CacheLayout
+from ekiden.core.request import Request
 
 _REMEMBERED_BOUNDARIES = 1 << 14
 _FORK_ODDS = 8  # a fork seen once gets a snapshot of up to this many times the pages that it would save
@@ -39,13 +40,17 @@ class Snapshots:
         """How many of these pages, which are all here, lead up to a snapshot."""
         return deepest_snapshot(hashes, self.pages, self._tiers.holds)
 
-    def mark(self, table: PageTable, start: int, cached: int, lasting: int) -> None:
+    def mark(self, table: PageTable, start: int, cached: int, request: Request) -> None:
         """Choose the snapshots of a sequence that resumes at `start`, with `cached` tokens' pages here."""
-        table.turn = lasting - lasting % self._page_size
-        table.marks = {table.turn} if table.turn > start else set()
+        lasting = min(request.lasting_tokens, len(request.tokens))
+        table.turn, table.settled = (
+            at - at % self._page_size for at in (lasting, min(request.settled_tokens, lasting))
+        )
+        table.marks = {at for at in (table.settled, table.turn) if at > start}
         size = self.pages * self._page_size
         doublings = (size << power for power in range((table.turn // size).bit_length()))
         table.on_the_way = {at for at in doublings if max(start, cached) + size <= at <= table.turn - size}
+        table.on_the_way -= table.marks
         table.marks |= table.on_the_way
         if cached > start and cached != table.turn:
             saved_pages = (cached - start) // self._page_size
@@ -75,13 +80,13 @@ class Snapshots:
         table.pool.unpin(pages)
         if length in table.on_the_way:
             cede([(table.pool, pages)], now)
-        elif length != table.turn:
+        elif length not in (table.turn, table.settled):
             self._note(table.boundary(length))
 
     def restored(self, table: PageTable, now: float) -> None:
         """A conversation's last snapshot gives way to its next, unless others resume there too."""
         runs = self._tiers.locate(self.names(table, table.state_at))
-        if self._note(table.boundary(table.state_at)) or not table.marks:
+        if self._note(table.boundary(table.state_at)) or not table.marks or table.state_at == table.settled:
             appraise(runs, table.worth)
         else:
             cede(runs, now)
@@ -89,8 +94,8 @@ class Snapshots:
 
     def release(self, table: PageTable) -> None:
         self._let_go(table)
-        if table.turn:
-            appraise(self._tiers.locate(self.names(table, table.turn)), table.worth)
+        for length in {table.turn, table.settled} - {0}:
+            appraise(self._tiers.locate(self.names(table, length)), table.worth)
         table.marks, table.state_at = set(), 0
 
     def _let_go(self, table: PageTable) -> None:

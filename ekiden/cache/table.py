@@ -7,6 +7,8 @@ from ekiden.cache.pool import PagePool
 from ekiden.core.hashing import extend_chain
 from ekiden.core.request import Tokens
 
+_FAR_LONGER = 4
+
 
 class PageTable:
     pool: PagePool  # its rank's, from its admission on
@@ -29,10 +31,16 @@ class PageTable:
         self.marks: set[int] = set()  # where it is to take snapshots
         self.on_the_way: set[int] = set()  # those of the marks that nothing is known to want
         self.turn = 0  # where the conversation's next turn should resume
+        self.settled = 0  # and where the one should that follows its tool calls
 
     @property
     def whole_length(self) -> int:
         return len(self._tokens) - len(self._tokens) % self._page_size
+
+    def should_wait_for(self, other: "PageTable") -> bool:
+        """A far longer prompt may be put off for minutes, and its start with it."""
+        far_longer = other.computing and len(other._tokens) > _FAR_LONGER * len(self._tokens)
+        return other.dawdles <= self.dawdles and not far_longer
 
     def boundary(self, length: int) -> bytes:
         """The name of the page that ends the first `length` tokens."""

@@ -70,3 +70,4 @@ class Request:
     min_length: int = 0  # no stop token is drawn until the sequence has this many tokens
     grammar: str = field(default="", repr=False)  # in llguidance's form, for all that follows the prompt
     lasting_tokens: int = 0  # how many of the first tokens the conversation's next prompt should begin with
+    settled_tokens: int = 0  # and how many, if fewer, its prompts should once the user speaks again

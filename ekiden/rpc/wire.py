@@ -178,6 +178,7 @@ def _encode_command(command: Command) -> pb.Command:
                 min_length=request.min_length,
                 grammar=request.grammar,
                 lasting_tokens=request.lasting_tokens,
+                settled_tokens=request.settled_tokens,
             )
             return pb.Command(id=request.id, start=start)
         case Resume():
@@ -215,6 +216,7 @@ def _decode_command(command: pb.Command) -> Command:
                 start.min_length,
                 start.grammar,
                 start.lasting_tokens,
+                start.settled_tokens,
             )
             return Start(request, _decode_source(start), start.hand_off, start.held, start.expected_tokens)
         case "resume":

@@ -145,6 +145,7 @@ class Start(_message.Message):
     MIN_LENGTH_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     LASTING_TOKENS_FIELD_NUMBER: _builtins.int
+    SETTLED_TOKENS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     max_length: _builtins.int
     hash_seed: _builtins.bytes
@@ -155,6 +156,7 @@ class Start(_message.Message):
     min_length: _builtins.int
     grammar: _builtins.str
     lasting_tokens: _builtins.int
+    settled_tokens: _builtins.int
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -180,10 +182,11 @@ class Start(_message.Message):
         min_length: _builtins.int = ...,
         grammar: _builtins.str = ...,
         lasting_tokens: _builtins.int = ...,
+        settled_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tokens", b"expected_tokens", "grammar", b"grammar", "hand_off", b"hand_off", "hash_seed", b"hash_seed", "held", b"held", "lasting_tokens", b"lasting_tokens", "max_length", b"max_length", "min_length", b"min_length", "pace", b"pace", "page_hashes", b"page_hashes", "sampling", b"sampling", "source", b"source", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_tokens", b"expected_tokens", "grammar", b"grammar", "hand_off", b"hand_off", "hash_seed", b"hash_seed", "held", b"held", "lasting_tokens", b"lasting_tokens", "max_length", b"max_length", "min_length", b"min_length", "pace", b"pace", "page_hashes", b"page_hashes", "sampling", b"sampling", "settled_tokens", b"settled_tokens", "source", b"source", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

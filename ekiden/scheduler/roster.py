@@ -92,8 +92,7 @@ class Roster:
         reservation = cache.reserve(table, len(sequence.tokens), sequence.reusable, spare_pages)
         if reservation is Reservation.MADE:
             if cache.layout.state:
-                lasting = min(sequence.request.lasting_tokens, len(sequence.tokens))
-                cache.snapshots.mark(table, sequence.reusable, cached, lasting)
+                cache.snapshots.mark(table, sequence.reusable, cached, sequence.request)
             self._seat(sequence, now)
         return reservation
 

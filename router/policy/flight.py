@@ -91,6 +91,7 @@ class Flight:
             min_length=len(job.prompt) + job.min_tokens,
             grammar=job.grammar,
             lasting_tokens=_lasting_tokens(job),
+            settled_tokens=job.settled_tokens,
         )
 
     def forget(self, leg: Leg) -> None:

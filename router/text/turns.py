@@ -14,6 +14,7 @@ from ekiden.core.hashing import Chain
 from ekiden.core.request import Tokens, token_array
 from router.text.encoder import Encoder
 from router.text.errors import PromptTooLongError
+from router.text.habits import THINK_OPEN
 
 MAX_REMEMBERED_TOKENS = 2**26  # 256 MiB, and 73 bytes for each page's hash
 _PART_WEIGHT, _PROMPT_WEIGHT = 32, 256  # their own memory, in tokens
@@ -26,6 +27,7 @@ class Turn(NamedTuple):
     tokens: Tokens
     starts: list[int]  # where each part starts in `tokens`, and then their end
     chain: Chain
+    settled_tokens: int = 0  # those before the first reasoning, which templates drop when the user speaks
 
     @property
     def lasting_tokens(self) -> int:
@@ -59,6 +61,8 @@ class Turns:
             starts.append(len(turn.tokens))
         if len(turn.tokens) >= max_context:
             raise PromptTooLongError(len(turn.tokens), max_context)
+        reasoning = (start for start, part in zip(starts, parts, strict=False) if THINK_OPEN in part)
+        turn = turn._replace(settled_tokens=next(reasoning, 0))
         with self._lock:
             if shared >= len(earlier.starts) - 2:  # the new prompt holds all that lasts of the earlier one
                 self._forget(earlier_key)

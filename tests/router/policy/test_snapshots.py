@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from ekiden.core.messages import Start
+from ekiden.core.request import Request, Sampling, token_array
 from tests.support.checksum_runner import continuation
 from tests.support.toy_cluster import ToyCluster, computed, prompt_of
 
@@ -53,6 +55,24 @@ def test_an_edit_deep_in_a_long_prompt_resumes_from_a_snapshot_on_the_way():
     cluster = hybrid(pages=100)
     reused(cluster, prompt_of(200))
     assert reused(cluster, [*prompt_of(110), 1, 1]) == 96
+
+
+def test_the_start_of_a_tool_loop_stays_cached_for_the_user_s_next_message():
+    cluster = hybrid(pages=64)
+    for length in range(100, 181, 8):
+        reused(cluster, prompt_of(length), lasting_tokens=length, settled_tokens=100)
+    assert reused(cluster, prompt_of(101) + [1] * 20) == 100
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_a_short_prompt_does_not_wait_for_a_far_longer_one_that_begins_alike(snapshot_pages):
+    cluster = ToyCluster(random.Random(0), 0, 1, pages=200, snapshot_pages=snapshot_pages)
+    scheduler = cluster.workers["decode-0"].scheduler
+    for length in (400, 90):
+        request = Request(str(length), token_array(prompt_of(length)), 500, Sampling(), frozenset(), b"")
+        scheduler.handle(Start(request), 0)
+    scheduler.tick(0)
+    assert len(scheduler.runnable()) == 2
 
 
 def test_a_snapshot_comes_back_from_the_host_tier():
