@@ -13,6 +13,7 @@ from router.text.encoder import Encoder
 from router.text.errors import PromptError
 from router.text.habits import THINK_CLOSE, THINK_OPEN, Habits
 from router.text.history import argument_fields, arrange, message_fields, tool_fields
+from router.text.lark import NO_FORCING
 from router.text.markup import Markup, Thinking
 from router.text.reply import ReplyForm
 from router.text.template import ChatTemplate
@@ -29,9 +30,9 @@ class Chat:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, control: ControlTokens) -> None:
         self._template = template
         self._control = control
-        self.habits = Habits.of(template)
-        self._markup = Markup.of(tokenizer, self.habits.calls)
-        self._turns = Turns(Encoder(tokenizer, self.habits.sample))
+        self._habits = Habits.of(template)
+        self._markup = Markup.of(tokenizer, self._habits.calls)
+        self._turns = Turns(Encoder(tokenizer, self._habits.sample))
 
     def prepare(self, conversation: Conversation, max_context: int, tenant: str) -> Prepared:
         self._check_shown(conversation)
@@ -41,10 +42,13 @@ class Chat:
         constraint = constrain(conversation, tools, self._markup, thinking, tenant)
         schemas = {tool.name: tool.parameters or {} for tool in tools}
         form = ReplyForm(self._markup, thinking, schemas, constraint.enforced)
-        return Prepared(self._turns.tokenize(text, max_context, tenant), form, constraint.grammar)
+        grammar = constraint.grammar
+        if self._control.spelled_in(grammar.replace("\\", "")):  # a pattern spells it with escapes
+            grammar = NO_FORCING + grammar
+        return Prepared(self._turns.tokenize(text, max_context, tenant), form, grammar)
 
     def _check_shown(self, conversation: Conversation) -> None:
-        if self.habits.calls:
+        if self._habits.calls:
             return
         reason = "This model's chat template cannot show {}, or not in a format that is supported."
         if conversation.tools:
@@ -53,7 +57,7 @@ class Chat:
             raise PromptError(reason.format("tool calls and their results"), "messages")
 
     def _render(self, conversation: Conversation) -> str:
-        control, messages = self._control, arrange(conversation.messages, self.habits)
+        control, messages = self._control, arrange(conversation.messages, self._habits)
         fields = [message_fields(message, control) for message in messages]
         tools = [tool_fields(tool, control) for tool in conversation.tools if tool.listed]
         arguments = argument_fields(conversation.template_arguments, control)
@@ -71,7 +75,7 @@ class Chat:
         ending = text[-100:].rstrip()
         if ending.endswith(THINK_OPEN):
             return "open"
-        return "optional" if self.habits.reasons and not ending.endswith(THINK_CLOSE) else "no"
+        return "optional" if self._habits.reasons and not ending.endswith(THINK_CLOSE) else "no"
 
 
 def _check_continuable(messages: Sequence[Message]) -> None:

@@ -3,7 +3,8 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -99,6 +100,17 @@ def _arguments(tool: Tool) -> str:
 @lru_cache(maxsize=64)  # an agent sends the same tools in every turn
 def _build(wish: _Wish) -> Constraint:
     tools = {name: _enforceable(wish.markup, name, schema, strict) for name, schema, strict in wish.tools}
+    promised = {name: tools[name] if strict else None for name, _, strict in wish.tools}
+    if tools != promised:
+        with suppress(GrammarError):
+            return _together(wish, tools)
+    try:
+        return _together(wish, promised)
+    except GrammarError as error:
+        raise _refusal("The tools together", error, "tools") from error
+
+
+def _together(wish: _Wish, tools: Mapping[str, Schema | None]) -> Constraint:
     lark = Lark(wish.markup)
     replies = []
     other_reply: OtherReply = "none" if wish.must_call else "json" if wish.reply_schema else "text"
@@ -107,10 +119,7 @@ def _build(wish: _Wish) -> Constraint:
     if other_reply != "none":
         replies.append(lark.json(_reply_schema(wish)) if other_reply == "json" else lark.free_text())
     grammar = lark.grammar(f"{lark.reasoning(wish.thinking)} ({' | '.join(replies)})")
-    try:
-        check_grammar(grammar)
-    except GrammarError as error:
-        raise _refusal("The tools together", error, "tools") from error
+    check_grammar(grammar)
     return Constraint(grammar, frozenset(name for name, schema in tools.items() if schema))
 
 

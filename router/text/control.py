@@ -35,6 +35,9 @@ class ControlTokens:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(self._mark, ""), *stages])
         tokenizer.add_tokens([_cut_out_first(token) for token in control if token.normalized])
 
+    def spelled_in(self, text: str) -> bool:
+        return self.escape(text) != text
+
     def escape(self, text: str, *, keep_tags: bool = False) -> str:
         pattern = self._special if keep_tags else self._any
         if len(text) <= _SLICE_CHARS and not pattern.search(text):

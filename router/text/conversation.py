@@ -1,6 +1,7 @@
 """The one conversation that every API is translated to, and what it asks of the reply."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -48,12 +49,16 @@ class Conversation:
     continues_last: bool = False  # the last message is the assistant's, and the reply goes on from it
 
 
-def parse_arguments(text: str) -> dict[str, Any]:
-    """As much of a call's arguments as was written, in their order. What is no object is kept as text."""
+def parse_arguments(text: str, *, may_be_cut: bool = True) -> dict[str, Any]:
+    """A call's arguments in their order, or as much as was written. What is no object is kept as text."""
     if not text.strip():
         return {}
+    value = None
     try:
-        value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
-    except ValueError:
-        value = None
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        # A partial parse stops at other mistakes too: it would read {"run": "echo "a""} as `echo `.
+        if may_be_cut and str(error).startswith("EOF"):
+            with suppress(ValueError):
+                value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
     return value if isinstance(value, dict) else {"arguments": text}

@@ -7,12 +7,17 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 
-def token_table(tokenizer: Tokenizer, vocabulary: LLTokenizer) -> list[bytes]:
-    """The bytes that each token adds to a reply: none for special tokens, or for ids with no token."""
-    table = [b""] * vocabulary.vocab_size
+def token_table(tokenizer: Tokenizer, vocabulary: LLTokenizer | None, size: int) -> list[bytes]:
+    """The bytes that each token adds to a reply: none for special tokens, or for ids with no token.
+
+    llguidance has no `vocabulary` for a tokenizer that knows no bytes. Its tokens are whole text.
+    """
+    table = [b""] * size
     added = tokenizer.get_added_tokens_decoder()
     for id_ in tokenizer.get_vocab().values():
-        if not vocabulary.is_special_token(id_):
+        if vocabulary is None:  # a token's second copy has the space that a text's first word loses
+            table[id_] = tokenizer.decode([id_, id_])[len(tokenizer.decode([id_])) :].encode()
+        elif not vocabulary.is_special_token(id_):
             table[id_] = vocabulary.decode_bytes([id_])
         else:  # llguidance marks these with the byte 0xFF, so it takes that byte's own token for one too
             table[id_] = added[id_].content.encode() if id_ in added else b"\xff"

@@ -107,8 +107,7 @@ def tool_fields(tool: Tool, control: ControlTokens) -> Fields:
 
 
 def argument_fields(arguments: Mapping[str, object], control: ControlTokens) -> Fields:
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name, value in given.items():
+    for name, value in arguments.items():
         if name not in TEMPLATE_ARGUMENTS:
             known = ", ".join(TEMPLATE_ARGUMENTS)
             message = f"The template argument `{name[:100]}` is not supported. These are: {known}."
@@ -116,4 +115,4 @@ def argument_fields(arguments: Mapping[str, object], control: ControlTokens) -> 
         if not isinstance(value, TEMPLATE_ARGUMENTS[name]):
             kind = "true or false" if TEMPLATE_ARGUMENTS[name] is bool else "a string"
             raise PromptError(f"The template argument `{name}` must be {kind}.", "chat_template_kwargs")
-    return {name: control.escape_json(value) for name, value in given.items()}
+    return {name: control.escape_json(value) for name, value in arguments.items()}

@@ -23,7 +23,10 @@ from router.text.xml_calls import FUNCTION_OPEN, NAME, VALUE_CLOSE
 OtherReply: TypeAlias = Literal["text", "json", "none"]
 """What the model may write in place of a call."""
 
-_MAX_COPIED_CHARS = 2**21
+MAX_GRAMMAR_CHARS = 2**20  # it goes to a worker with each choice
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+"""Opens a grammar whose own text may spell a control token, which llguidance would force, and then refuse."""
+
 _ANY_OBJECT: Schema = {"type": "object"}
 _ANY_PARAMETERS = "(ANY_PARAMETER ANY_VALUE)*"
 _XML_KEYWORDS = ANNOTATIONS | {*DEFINITIONS, "type", "properties", "required", "additionalProperties"}
@@ -39,11 +42,12 @@ ANY_PARAMETER: "<parameter=" /{NAME}/ ">\\n"
 
 
 class Lark:
-    """Each method gives an expression, and adds the rules that it needs."""
+    """Each method gives an expression, and adds the rules that it needs. Any may raise `GrammarError`."""
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
         self._names: dict[str, str] = {}  # by the rule's body
+        self._chars = 0
 
     def grammar(self, start: str) -> str:
         rules = (f"{name}: {body}" for body, name in self._names.items())
@@ -80,7 +84,6 @@ class Lark:
         return f'{first} ("\\n" {tag} {rest})*' if parallel else first
 
     def call(self, name: str, schema: Schema | None) -> str:
-        """Raises `GrammarError`."""
         if self._markup.calls == "xml":
             header = _literal(f"{FUNCTION_OPEN}{name}>\n")
             return f'{header} {_ANY_PARAMETERS if schema is None else self._parameters(schema)} "</function>"'
@@ -110,8 +113,6 @@ class Lark:
         if not all(key in properties for key in required):
             raise GrammarError("`required` must list only keys of `properties`")
         definitions = {key: root[key] for key in DEFINITIONS if key in root}
-        if len(json.dumps(definitions)) * len(properties) > _MAX_COPIED_CHARS:
-            raise GrammarError("its definitions are too large for this model's call format")
         return " ".join(
             f"({self._parameter(key, value, root, definitions)}){'' if key in required else '?'}"
             for key, value in properties.items()
@@ -134,14 +135,20 @@ class Lark:
     def _text_then(self, tag: Tag) -> str:
         if tag.token is not None:
             return f"TEXT {_tag(tag)}"
-        name = self._names.setdefault(f"TEXT {_tag(tag)}", f"rule_{len(self._names)}[lazy]")
-        return name.removesuffix("[lazy]")
+        return self._define(f"rule_{len(self._names)}[lazy]", f"TEXT {_tag(tag)}").removesuffix("[lazy]")
 
     def _rule(self, body: str) -> str:
-        return self._names.setdefault(body, f"rule_{len(self._names)}")
+        return self._define(f"rule_{len(self._names)}", body)
 
     def _terminal(self, body: str) -> str:
-        return self._names.setdefault(body, f"TERMINAL_{len(self._names)}")
+        return self._define(f"TERMINAL_{len(self._names)}", body)
+
+    def _define(self, name: str, body: str) -> str:
+        """A repeat counts too, as it took the same work: in XML, each value copies the definitions."""
+        self._chars += len(body)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise GrammarError(f"the grammar would have over {MAX_GRAMMAR_CHARS} characters")
+        return self._names.setdefault(body, name)
 
 
 def _string(string: PlainString) -> str:

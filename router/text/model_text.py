@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template: all that the APIs need of this package."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateError
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from ekiden.core.errors import EkidenError
@@ -30,14 +32,17 @@ from router.text.template import ChatTemplate
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Prompt:
     tokens: Tokens
     parser: Callable[[], ReplyParser]  # a new one for each choice
-    lasting_tokens: int | None = None  # these three as in `Job`
+    lasting_tokens: int | None = None  # these four as in `Job`
     chain: Chain = field(default_factory=Chain)
     grammar: str = ""
+    settled_tokens: int = 0
 
 
 class ModelText:
@@ -46,7 +51,7 @@ class ModelText:
     def __init__(
         self, folder: Path, vocab_size: int, stop_tokens: frozenset[int], defaults: Mapping[str, float]
     ) -> None:
-        """`folder` holds the tokenizer. Raises `GrammarError`, `TemplateError` and `EkidenError`."""
+        """`folder` holds the tokenizer. Raises `TemplateError` and `EkidenError`."""
         loaded = _load_tokenizer(folder)
         self._bos: str | None = loaded.bos_token
         self._tokenizer: Tokenizer = loaded.backend_tokenizer
@@ -56,7 +61,9 @@ class ModelText:
         self._encoder = Encoder(self._tokenizer, "")
         self._chat = Chat(ChatTemplate(loaded), self._tokenizer, control) if loaded.chat_template else None
         ids = max(vocab_size, max(self._tokenizer.get_vocab().values()) + 1)
-        self._table = token_table(self._tokenizer, load_vocabulary(folder, ids))
+        vocabulary = _grammar_vocabulary(folder, ids)
+        self._follows_grammars = vocabulary is not None
+        self._table = token_table(self._tokenizer, vocabulary, ids)
         # Some tokenizers write a space before a text's first word, and drop it again when they decode.
         word = self._tokenizer.encode(" a", add_special_tokens=False).ids
         self._pads_first_word = (
@@ -65,7 +72,6 @@ class ModelText:
         self.vocab_size = vocab_size
         self.stop_tokens = stop_tokens | ({loaded.eos_token_id} - {None})
         self.sampling_defaults = defaults
-        self.reasons = self._chat is not None and self._chat.habits.reasons
 
     @classmethod
     def load(cls, model: str, tokenizer: str | None) -> Self:
@@ -77,8 +83,6 @@ class ModelText:
         stop_tokens, defaults = read_stop_tokens(model_folder), read_sampling_defaults(model_folder)
         try:
             return cls(folder, read_shape(model_folder).vocab_size, stop_tokens, defaults)
-        except GrammarError as error:
-            raise EkidenError(f"The tokenizer of {name} is not supported: {error.__cause__}") from error
         except TemplateError as error:
             raise EkidenError(f"The chat template of {name} cannot be read: {error}") from error
 
@@ -86,10 +90,13 @@ class ModelText:
         if self._chat is None:
             raise PromptError("This model has no chat template. Use /v1/completions.")
         turn, form, grammar = self._chat.prepare(conversation, max_context, tenant)
+        if grammar and not self._follows_grammars:
+            message = "With this model's tokenizer, no schema, strict tool or tool choice can be enforced."
+            raise PromptError(message, "tools" if conversation.reply_schema is None else "response_format")
         if not turn.tokens or len(self._table) > self.vocab_size:  # or no token can be out of range
             self._check(turn.tokens, max_context)
         parser = partial(self._parser, form, opens_text=not conversation.continues_last)
-        return Prompt(turn.tokens, parser, turn.lasting_tokens, turn.chain, grammar)
+        return Prompt(turn.tokens, parser, turn.lasting_tokens, turn.chain, grammar, turn.settled_tokens)
 
     def text_prompt(self, text: str, max_context: int) -> Prompt:
         """Here the caller does the template's work, so a control token that it spells is one."""
@@ -118,6 +125,14 @@ class ModelText:
         return ReplyParser(
             Detokenizer(self._table, drop_opening_space=opens_text and self._pads_first_word), form
         )
+
+
+def _grammar_vocabulary(folder: Path, size: int) -> LLTokenizer | None:
+    try:
+        return load_vocabulary(folder, size)
+    except GrammarError as error:
+        log.warning("Requests that need a grammar will be refused: %s", error)
+        return None
 
 
 def _load_tokenizer(folder: Path) -> "TokenizersBackend":

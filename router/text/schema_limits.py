@@ -1,12 +1,15 @@
-"""Refuses schemas that would overflow llguidance's stack, which ends the whole process.
+"""Refuses schemas that would overflow llguidance's stack, which ends the whole process, or that
+it would accept and then find no token for.
 
 It recurses over an object's keys, over nesting, and along references. The limits are several times
 below what the stack that it is given can take.
 """
 
+from graphlib import CycleError, TopologicalSorter
+
 from ekiden.grammar.compile import GrammarError
 from router.text.conversation import Schema
-from router.text.schemas import nested
+from router.text.schemas import aliases, nested
 
 MAX_DEPTH = 64
 MAX_KEYS = 5000
@@ -33,6 +36,15 @@ def check_limits(schema: Schema) -> None:
         raise GrammarError(f"it has {keys} properties, over the limit of {MAX_KEYS}")
     if (all_depths if rebased else sum(depths.values())) > MAX_REFERENCE_LEVELS:
         raise GrammarError(f"its references may nest more than {MAX_REFERENCE_LEVELS} levels")
+    if not rebased:
+        _check_loops([pointer for pointer in depths if pointer == "#" or pointer.startswith("#/")], schema)
+
+
+def _check_loops(pointers: list[str], schema: Schema) -> None:
+    try:
+        TopologicalSorter({pointer: set(aliases(pointer, schema)) for pointer in pointers}).prepare()
+    except CycleError as error:
+        raise GrammarError(f"the `$ref` {error.args[1][0][:100]!r} is defined as itself") from error
 
 
 def _keys(node: Schema) -> set[str]:

@@ -41,6 +41,17 @@ def references(schema: Any) -> list[str]:
     return [reference for reference in found if isinstance(reference, str)]
 
 
+def aliases(reference: str, root: Schema) -> Iterator[str]:
+    """The references that this one leads to before any character of a value is written."""
+    pending = [_target(reference, root)]
+    while pending:
+        if isinstance(schema := pending.pop(), dict):
+            if isinstance(further := schema.get("$ref"), str):
+                yield further
+            for options in map(schema.get, ("anyOf", "oneOf", "allOf")):
+                pending += options if isinstance(options, list) else []
+
+
 def resolved(schema: Any, root: Schema) -> Any:
     """What it points at, if it is only a reference."""
     for _ in range(_MAX_VISITS):

@@ -8,6 +8,7 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
+        self._longest = max(map(len, stops), default=0)
         self.held = ""  # the end of the text, while it may be the start of a stop string
         self.stopped = ""  # the stop string that was found
         self.cut = ""  # that string, and what followed it in the last piece
@@ -22,7 +23,8 @@ class StopScanner:
             end, start = min(found)
             self.held, self.stopped, self.cut = "", text[start:end], text[start:]
             return text[:start]
-        clear = next((start for start in range(len(text)) if self._begins_stop(text[start:])), len(text))
+        starts = range(max(len(text) - self._longest, 0), len(text))
+        clear = next((start for start in starts if self._begins_stop(text[start:])), len(text))
         self.held = text[clear:]
         return text[:clear]
 

@@ -76,6 +76,7 @@ def test_nothing_is_dropped_and_results_follow_their_calls(style):
         ('{"z": [1, {"y', {"z": [1, {}]}),
         (" ", {}),
         ("[1]", {"arguments": "[1]"}),
+        *((text, {"arguments": text}) for text in ('{"z": "say "hi" now"}', '{"z": 1}{"y": 2}', "tru")),
         ("z=1", {"arguments": "z=1"}),
         ('{"z": "\\ud83d"}', {"arguments": '{"z": "\\ud83d"}'}),
     ],
@@ -115,6 +116,16 @@ def test_each_prompt_begins_with_what_lasts_of_the_one_before(style):
     assert current.tokens == prompt(style, [Message("system", "RULES"), *messages[:-3]]).tokens
 
 
+@pytest.mark.parametrize("style", ["hybrid", "xml"])
+def test_the_user_s_next_message_resumes_where_the_tool_loop_began(style):
+    loop = [calling('{"at": 1}', reasoning="Hm."), result("So.")] * 2
+    first, looping = prompt(style, [QUESTION]), prompt(style, [QUESTION, *loop])
+    after = prompt(style, [QUESTION, *loop, Message("assistant", "Done."), QUESTION])
+    assert looping.settled_tokens == first.lasting_tokens
+    assert after.tokens[: looping.settled_tokens] == looping.tokens[: looping.settled_tokens]
+    assert after.tokens[: looping.lasting_tokens] != looping.tokens[: looping.lasting_tokens]
+
+
 @pytest.mark.parametrize(
     "conversation",
     [ask(tools=TOOLS), Conversation([QUESTION, calling("{}")]), Conversation([QUESTION, result("So.")])],
@@ -142,8 +153,7 @@ def test_a_tool_that_is_not_listed_can_be_called():
 
 
 def test_template_arguments():
-    assert [style for style in TEMPLATES if byte_text(style).reasons] == ["hybrid", "xml"]
-    assert shown("xml", [QUESTION], template_arguments={"enable_thinking": None}).endswith("<think>\n")
+    assert shown("xml", [QUESTION]).endswith("<think>\n")
     assert shown("xml", [QUESTION], template_arguments={"enable_thinking": False}).endswith("</think>\n\n")
     for name, value in [("messages", []), ("bos_token", "a"), ("enable_thinking", "no")]:
         with pytest.raises(PromptError, match=f"`{name}`"):

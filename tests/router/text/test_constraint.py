@@ -120,7 +120,7 @@ def test_a_narrower_choice(style, tags, choice, counts):
 def test_a_reply_in_json(style, tags):
     replies = list(random_replies(prompt_for(style, tags=tags, reply_schema=SCHEMA), tags, 40))
     check_calls([("strict", content) for _, content, _ in replies], ["strict"])
-    assert any(reasoning for reasoning, *_ in replies) == byte_text(style).reasons
+    assert any(reasoning for reasoning, *_ in replies) == (style in ("hybrid", "xml"))
 
 
 @tag_kinds
@@ -171,6 +171,27 @@ def test_white_space_is_bounded_whatever_the_schema_says():
     assert smollm2_text().chat_prompt(ask(reply_schema={"type": "object"}), 99).grammar
 
 
+@pytest.mark.parametrize(
+    "schema", [{"const": "a <think> b"}, {"type": "string", "pattern": r"^a <\|im_end\|> b$"}]
+)
+def test_a_schema_may_spell_a_control_token(schema):
+    for _, content, _ in random_replies(prompt_for("json", reply_schema=schema), True, 2):
+        jsonschema.validate(json.loads(content), schema)
+
+
+def test_a_grammar_that_would_be_huge_is_refused_unless_it_need_not_be_enforced():
+    keys = {f"k{at}": {"$ref": "#/$defs/a"} for at in range(20)}
+    schema = {"$defs": {"a": {"description": "a" * 30_000}}, "properties": keys}
+
+    def grammar(*, strict):
+        tools = [Tool(name, "", schema, strict, listed=False) for name in "fg"]
+        return prompt_for("xml", tools=tools, tool_choice=ToolChoice("required")).grammar
+
+    assert 0 < len(grammar(strict=False)) < 1000
+    with pytest.raises(PromptError, match=r"together.*over \d+ characters"):
+        grammar(strict=True)
+
+
 def chain(links):
     return {
         "$defs": {str(at): {"items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(links)},
@@ -189,6 +210,8 @@ def chain(links):
         ({"description": "a" * 2**19}, "over the limit"),
         ({"required": [f"k{key}" for key in range(30_000)]}, "30000 properties"),
         ({"const": {f"k{key}": 1 for key in range(30_000)}}, "30000 properties"),
+        ({"$ref": "#"}, "defined as itself"),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}}, "defined as itself"),
         (chain(7000), "references may nest"),
     ],
 )

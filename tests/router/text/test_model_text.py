@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import TokenizersBackend
 
 from ekiden.core.errors import EkidenError
 from ekiden.models.source import fetch
@@ -11,7 +13,15 @@ from router.text.conversation import Conversation, Message
 from router.text.defaults import read_sampling_defaults
 from router.text.errors import PromptError, PromptTooLongError
 from router.text.model_text import ModelText
-from tests.support.text import SMOLLM2, ask, model_text, sentencepiece_style, smollm2_reference, smollm2_text
+from tests.support.text import (
+    SMOLLM2,
+    ask,
+    model_text,
+    read_reply,
+    sentencepiece_style,
+    smollm2_reference,
+    smollm2_text,
+)
 
 CONTEXT = 8192
 # Like real templates, this one trims, quotes, and drops the reasoning of past turns.
@@ -114,6 +124,18 @@ def test_another_tokenizer_brings_its_eos(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(EkidenError, match="cannot be loaded"):
         ModelText.load(str(tmp_path), None)
+
+
+def test_a_tokenizer_that_llguidance_cannot_load_serves_all_but_grammars():
+    pieces = ["<unk>", "▁", "a", "▁a", "▁東"]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    template = "{{ messages[0].content }}"
+    text = model_text(TokenizersBackend(tokenizer_object=tokenizer, chat_template=template))
+    assert read_reply(text.chat_prompt(ask("a"), CONTEXT).parser(), [3, 2, 4, 1, 2])[1] == "aa 東 a"
+    with pytest.raises(PromptError, match="tokenizer") as refusal:
+        text.chat_prompt(ask("a", reply_schema={}), CONTEXT)
+    assert refusal.value.param == "response_format"
 
 
 def test_a_broken_template_stops_the_start(tmp_path):
