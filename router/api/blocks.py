@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from router.api.body import JsonObject
 from router.api.choice import Delta
+from router.text.conversation import parse_arguments
 
 
 @dataclass(slots=True, repr=False)
@@ -12,10 +14,16 @@ class Block:
     kind: str  # as of its pieces: reasoning, content or arguments
     tool: str = ""  # whose arguments they are
     texts: list[str] = field(default_factory=list)
+    is_cut: bool = False  # by the limit of tokens
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    @property
+    def arguments(self) -> JsonObject:
+        """Half a call passes for an object only in a reply that says that it was cut."""
+        return parse_arguments(self.text, may_be_cut=self.is_cut)
 
 
 class BlockWriter(ABC):
@@ -32,7 +40,7 @@ class BlockWriter(ABC):
     def _grow(self, block: Block, text: str) -> bytes: ...
 
     @abstractmethod
-    def _close(self, block: Block, *, is_cut: bool) -> bytes: ...
+    def _close(self, block: Block) -> bytes: ...
 
     def event(self, delta: Delta) -> bytes:
         events = b""
@@ -49,11 +57,12 @@ class BlockWriter(ABC):
         if delta.finish:
             self._ending = delta
             block, opening = (self._block, b"") if self._block else self._begin("content")
-            events += opening + self._close(block, is_cut=delta.finish == "length")
+            block.is_cut = delta.finish == "length"
+            events += opening + self._close(block)
         return events
 
     def _begin(self, kind: str, tool: str = "") -> tuple[Block, bytes]:
         last = self._block
-        closing = self._close(last, is_cut=False) if last else b""
+        closing = self._close(last) if last else b""
         self._block = block = Block(last.index + 1 if last else 0, kind, tool)
         return block, closing + self._open(block)

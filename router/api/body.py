@@ -44,7 +44,16 @@ class Fields(Part):
     model_config = ConfigDict(json_schema_extra=_describe_screening)
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields that would change the output but are not built, each with its values that change nothing."""
+    """Fields that would change the output but are not built, each with its values that change nothing.
+
+    A subclass that declares one of them as a field supports it.
+    """
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls.unsupported = {
+            name: same for name, same in cls.unsupported.items() if name not in cls.model_fields
+        }
 
     @model_validator(mode="before")
     @classmethod

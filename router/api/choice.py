@@ -1,7 +1,7 @@
 """One job's tokens, as the events that every API writes its reply from."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -24,10 +24,16 @@ class Delta:
     pieces: list[Piece] = field(repr=False)
     finish: Finish | None = None
     stop_string: str = field(default="", repr=False)  # the one that ended it
-    logprobs: Sequence[Position] = field(default=(), repr=False)
+    logprobs: list[Position] = field(default_factory=list, repr=False)
+
+    def extend(self, later: "Delta") -> None:
+        self.pieces += later.pieces
+        self.logprobs += later.logprobs
+        if later.finish:
+            self.pieces, self.finish, self.stop_string = _joined(self.pieces), later.finish, later.stop_string
 
 
-def joined(pieces: Iterable[Piece]) -> list[Piece]:
+def _joined(pieces: Iterable[Piece]) -> list[Piece]:
     """Neighbours of one kind become one piece, except that each call stays its own."""
     whole: list[Piece] = []
     for kind, run in groupby(pieces, itemgetter(0)):
@@ -85,7 +91,7 @@ class Choice:
         elif progress.logprobs and delta.pieces and not stops.held:
             delta.logprobs = self._positions.take()
         if len(delta.pieces) > 1:
-            delta.pieces = joined(delta.pieces)
+            delta.pieces = _joined(delta.pieces)
         return delta
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from router.api.auth import tenant_of
-from router.api.choice import Delta, joined
+from router.api.choice import Delta
 from router.api.dialect import Dialect, Writer, new_id
 from router.api.errors import ShuttingDownError, as_api_error
 from router.api.intake import prepare, read_body
@@ -84,13 +84,16 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": last_bytes})
 
     async def _gather(self, reply: Reply, writer: Writer, *, is_bulky: bool) -> bytes:
-        deltas: dict[int, list[Delta]] = {}
+        choices: dict[int, Delta] = {}
         while not reply.finished:
             delta = await reply.next()
-            if not deltas:
+            if not choices:
                 self._note_first_token()
-            deltas.setdefault(delta.index, []).append(delta)
-        whole = [_whole(deltas[index]) for index in sorted(deltas)], reply.usage()
+            if delta.index in choices:
+                choices[delta.index].extend(delta)
+            else:
+                choices[delta.index] = delta
+        whole = [choices[index] for index in sorted(choices)], reply.usage()
         return await asyncio.to_thread(writer.whole, *whole) if is_bulky else writer.whole(*whole)
 
     def _note_first_token(self) -> None:
@@ -115,11 +118,6 @@ class Exchange(Response):
             if progress := leader.latest:
                 record.prefill_worker, record.decode_worker = progress.prefill_worker, progress.decode_worker
         return record
-
-
-def _whole(deltas: list[Delta]) -> Delta:
-    pieces = joined(piece for delta in deltas for piece in delta.pieces)
-    return replace(deltas[-1], pieces=pieces, logprobs=[one for delta in deltas for one in delta.logprobs])
 
 
 async def _while_connected(work: Coroutine[None, None, None], receive: Receive) -> None:

@@ -28,8 +28,8 @@ _WITH_MODEL_DEFAULTS = (
 
 
 class Options(Fields):
-    # Other servers' extensions, which their clients send here too.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        # Other servers' extensions, which their clients send here too.
         "add_special_tokens": (),
         "allowed_token_ids": (),
         "bad_words": ([],),
@@ -55,6 +55,18 @@ class Options(Fields):
         "truncate_prompt_tokens": (),
         "typical_p": (1,),
         "use_beam_search": (False,),
+        # One API's fields, which a client that was moved to another may still send.
+        "instructions": ("",),
+        "logprobs": (False,),
+        "max_completion_tokens": (),
+        "max_output_tokens": (),
+        "max_tokens": (),
+        "n": (1,),
+        "response_format": ({"type": "text"},),
+        "stop": ("", []),
+        "stop_sequences": ([],),
+        "system": ("", []),
+        "tools": ([],),
     }
 
     model: str | None = None
@@ -79,7 +91,8 @@ class Options(Fields):
             arguments["enable_thinking"] = effort != "none" if thinks is None else thinks
         if effort and effort != "none":
             arguments["reasoning_effort"] = effort
-        return arguments | self.chat_template_kwargs
+        given = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        return arguments | given
 
     def query(
         self,

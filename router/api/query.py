@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ekiden.core.request import Sampling
 from router.api.body import invalid
+from router.api.limits import MAX_LOGPROBS
 from router.generation import Job
 from router.text.conversation import Conversation
 from router.text.model_text import ModelText, Prompt
@@ -41,21 +42,13 @@ class Query:
         return isinstance(first, Conversation) and (bool(first.tools) or first.reply_schema is not None)
 
 
-def make_prompt(source: Source, text: ModelText, max_context: int, tenant: str) -> Prompt:
-    if isinstance(source, Conversation):
-        return text.chat_prompt(source, max_context, tenant)
-    if isinstance(source, str):
-        return text.text_prompt(source, max_context)
-    return text.token_prompt(source, max_context)
-
-
 def make_jobs(query: Query, text: ModelText, max_context: int, tenant: str) -> list[tuple[Job, Prompt]]:
     """One job a choice, the samples of each prompt side by side. Raises `PromptError` or `ApiError`."""
     stop_tokens = frozenset() if query.ignore_eos else text.stop_tokens
     sampling = _sampling(query, text)
     jobs: list[tuple[Job, Prompt]] = []
     for source in query.sources:
-        prompt = make_prompt(source, text, max_context, tenant)
+        prompt = _prompt(source, text, max_context, tenant)
         if prompt.grammar and (query.ignore_eos or query.min_tokens):
             problem = "A reply that must fit a schema or call a tool has to end where that ends"
             raise invalid("ignore_eos" if query.ignore_eos else "min_tokens", problem)
@@ -71,10 +64,27 @@ def make_jobs(query: Query, text: ModelText, max_context: int, tenant: str) -> l
                 min_tokens=min(query.min_tokens, max_tokens),
                 grammar=prompt.grammar,
                 lasting_tokens=prompt.lasting_tokens,
+                settled_tokens=prompt.settled_tokens,
                 chain=prompt.chain,
             )
             jobs.append((job, prompt))
+    if query.top_logprobs is not None and len(jobs) > 1:
+        _check_logprobs(sum(job.max_tokens for job, _ in jobs) * (1 + query.top_logprobs))
     return jobs
+
+
+def _prompt(source: Source, text: ModelText, max_context: int, tenant: str) -> Prompt:
+    if isinstance(source, Conversation):
+        return text.chat_prompt(source, max_context, tenant)
+    if isinstance(source, str):
+        return text.text_prompt(source, max_context)
+    return text.token_prompt(source, max_context)
+
+
+def _check_logprobs(count: int) -> None:
+    if count > MAX_LOGPROBS:
+        problem = f"The choices could have {count} log-probabilities, over the limit of {MAX_LOGPROBS}"
+        raise invalid("logprobs", f"{problem}. Set a lower `max_tokens` or `n`, or ask for fewer a token")
 
 
 def _sampling(query: Query, text: ModelText) -> Sampling:

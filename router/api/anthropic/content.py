@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from router.api.anthropic.tools import ClientTool, Toolbox
 from router.api.body import JsonObject, Many, Part, Tagged, invalid
-from router.api.turns import Turns
+from router.api.transcript import Transcript
 from router.text.conversation import Message, ToolCall
 
 
@@ -83,9 +83,9 @@ def text_of(content: str | Sequence[TextBlock | ToolReferenceBlock] | None, tool
 
 
 def translate(system: str, given: Sequence[Turn], toolbox: Toolbox) -> list[Message]:
-    turns = Turns()
+    transcript = Transcript()
     if system:
-        turns.add("system", system)
+        transcript.add("system", system)
     last_user = next((at for at in reversed(range(len(given))) if given[at].role == "user"), -1)
     for at, turn in enumerate(given):
         role, content = turn.role, turn.content or ""
@@ -97,20 +97,20 @@ def translate(system: str, given: Sequence[Turn], toolbox: Toolbox) -> list[Mess
                 texts.append(block.text)
             elif block.type == "tool_result" and role == "user":
                 mark = "Error: " if block.is_error else ""  # no template has a place for the flag
-                turns.add("tool", mark + text_of(block.content, toolbox), block.tool_use_id)
+                transcript.add("tool", mark + text_of(block.content, toolbox), block.tool_use_id)
             elif block.type == "tool_use" and role == "assistant":
-                turns.calls.append(ToolCall(block.name, block.input, block.id))
+                transcript.calls.append(ToolCall(block.name, block.input, block.id))
             elif block.type == "thinking" and role == "assistant":
-                turns.reasoning.append(block.thinking)
+                transcript.reasoning.append(block.thinking)
             elif isinstance(block, ToolChangeBlock) and role == "system":
                 texts.append(_change_tools(block, toolbox))
             elif block.type != "redacted_thinking":
                 raise invalid(f"messages[{at}].content", f"The role `{role}` has no `{block.type}` blocks")
         if role == "assistant":
-            turns.said += texts
+            transcript.said += texts
         elif texts:
-            turns.add(role, "\n".join(texts))
-    return turns.messages()
+            transcript.add(role, "\n".join(texts))
+    return transcript.messages()
 
 
 def _change_tools(block: ToolChangeBlock, toolbox: Toolbox) -> str:

@@ -57,6 +57,8 @@ class CountRequest(Options):
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the earlier name of `output_config.format`
+    max_tokens: int | None = None  # these two have no bearing on a count
+    stop_sequences: Stops = Field([])
 
     @field_validator("model")
     @classmethod
@@ -87,7 +89,6 @@ class CountRequest(Options):
 
 class MessagesRequest(CountRequest):
     max_tokens: int = Field(ge=1)
-    stop_sequences: Stops = Field([])
 
 
 def _read(body: bytes, model_name: str) -> tuple[Query, Writer]:

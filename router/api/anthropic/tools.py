@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
-from router.api.body import JsonObject, Part
+from router.api.body import JsonObject, Many, Part
 from router.text.conversation import Tool
 
 
@@ -13,6 +13,7 @@ class ClientTool(Part):
     name: str
     description: str | None = None
     input_schema: JsonObject
+    input_examples: Many[JsonObject] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 
@@ -40,4 +41,7 @@ class Toolbox:
 
 
 def _tool(given: ClientTool, *, listed: bool) -> Tool:
-    return Tool(given.name, given.description or "", given.input_schema, bool(given.strict), listed)
+    description = given.description or ""
+    if given.input_examples:
+        description += f"\nExamples of its input: {json.dumps(given.input_examples, ensure_ascii=False)}"
+    return Tool(given.name, description, given.input_schema, bool(given.strict), listed)

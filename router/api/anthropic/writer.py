@@ -13,7 +13,6 @@ from router.api.choice import Delta
 from router.api.dialect import named_event, new_id
 from router.api.errors import ApiError
 from router.api.reply import Usage
-from router.text.conversation import parse_arguments
 
 _SIGNATURE = "ekiden"  # clients drop thinking that has none. It proves nothing, and is never read.
 _DELTAS = {
@@ -58,7 +57,7 @@ class MessageWriter(BlockWriter):
         kind, key = _DELTAS[block.kind]
         return _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
-    def _close(self, block: Block, *, is_cut: bool) -> bytes:
+    def _close(self, block: Block) -> bytes:
         stop = _event("content_block_stop", index=block.index)
         if block.kind != "reasoning":
             return stop
@@ -91,12 +90,7 @@ def _written(block: Block, signature: str) -> WrittenBlock:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
-    return {
-        "type": "tool_use",
-        "id": new_id("toolu_"),
-        "name": block.tool,
-        "input": parse_arguments(block.text),
-    }
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.tool, "input": block.arguments}
 
 
 def _usage(usage: Usage) -> MessageUsage:

@@ -101,7 +101,7 @@ class PlainFormat(Part):
 
 
 class NamedSchema(Part):
-    reply_schema: JsonObject = Field({"type": "object"}, alias="schema")
+    reply_schema: JsonObject = Field(alias="schema")
 
 
 class ChatSchemaFormat(Part):

@@ -29,11 +29,12 @@ class ChatWriter(CompletionWriter):
         if len(delta.pieces) == 1 and not (opens or delta.finish or delta.logprobs):  # nearly every token
             return self._change(index, self._describe(index, *delta.pieces[0]))
         while index >= len(self._calls):
-            if index > len(self._calls):  # OpenAI's client takes choices to appear in order
+            # OpenAI's client takes choices to appear in order, and counts their first chunks' scores twice.
+            if index > len(self._calls) or delta.logprobs:
                 events += self._change(len(self._calls), _OPENING)
             self._calls.append(0)
         changes = [self._describe(index, kind, text) for kind, text in delta.pieces]
-        if opens:
+        if opens and not delta.logprobs:
             changes[:1] = [{"role": "assistant"} | changes[0] if changes else _OPENING]
         if not (changes or delta.finish):
             return events

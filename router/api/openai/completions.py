@@ -1,8 +1,7 @@
 """`/v1/completions`."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
@@ -22,12 +21,6 @@ _Prompt: TypeAlias = str | Annotated[list[int], Field(fail_fast=True)]
 
 
 class TextRequest(CompletionOptions):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **CompletionOptions.unsupported,
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
-    }
-
     prompt: list[_Prompt] = Field(fail_fast=True)
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | Literal[False] = False
 

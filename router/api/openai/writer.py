@@ -41,7 +41,8 @@ class CompletionWriter(ABC):
         return self._before_choice + orjson.dumps(choice) + self._after_choice
 
     def whole(self, choices: Sequence[Delta], usage: Usage) -> bytes:
-        written = [self._whole_choice(choice) for choice in choices]
+        # One at a time, since log-probabilities take several times more memory as objects than as JSON.
+        written = [orjson.Fragment(orjson.dumps(self._whole_choice(choice))) for choice in choices]
         content = {"object": self.whole_object, "choices": written, "usage": _usage_fields(usage)}
         return orjson.dumps(self._envelope | content)
 

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, Tag
 
 from router.api.body import Many, Part, Tagged
 from router.api.responses.tools import FREE_TEXT, AnyTool, shown_name
-from router.api.turns import Turns
+from router.api.transcript import Transcript
 from router.text.conversation import Message, ToolCall
 
 
@@ -91,27 +91,29 @@ Item: TypeAlias = Annotated[
 
 def translate(instructions: str | None, items: str | Sequence[Item]) -> tuple[list[Message], list[AnyTool]]:
     """The messages, and the tools that the items add."""
-    turns, tools = Turns(), list[AnyTool]()
+    transcript, tools = Transcript(), list[AnyTool]()
     if instructions:
-        turns.add("system", instructions)
+        transcript.add("system", instructions)
     for item in [MessageItem(role="user", content=items)] if isinstance(items, str) else items:
         if item.type == "function_call":
-            turns.calls.append(ToolCall(shown_name(item.name, item.namespace), item.arguments, item.call_id))
+            transcript.calls.append(
+                ToolCall(shown_name(item.name, item.namespace), item.arguments, item.call_id)
+            )
         elif item.type == "function_call_output" or item.type == "custom_tool_call_output":
-            turns.add("tool", _text(item.output), item.call_id or "")
+            transcript.add("tool", _text(item.output), item.call_id or "")
         elif item.type == "reasoning":
             if reasoning := _text(item.content or item.summary):
-                turns.reasoning.append(reasoning)
+                transcript.reasoning.append(reasoning)
         elif item.type == "custom_tool_call":
             name = shown_name(item.name, item.namespace)
-            turns.calls.append(ToolCall(name, {FREE_TEXT: item.input}, item.call_id))
+            transcript.calls.append(ToolCall(name, {FREE_TEXT: item.input}, item.call_id))
         elif item.type == "additional_tools":
             tools += item.tools
         elif item.role == "assistant":
-            turns.said.append(_text(item.content))
+            transcript.said.append(_text(item.content))
         else:
-            turns.add("user" if item.role == "user" else "system", _text(item.content))
-    return turns.messages(), tools
+            transcript.add("user" if item.role == "user" else "system", _text(item.content))
+    return transcript.messages(), tools
 
 
 def _text(content: _Content | None) -> str:

@@ -74,14 +74,16 @@ def flatten(given: Iterable[AnyTool]) -> tuple[list[Tool], dict[str, Origin]]:
                 raise unsupported(f"tools[{at}]", advice)
             continue
         namespace, members = (outer.name, outer.tools) if outer.type == "namespace" else (None, [outer])
+        preface = f"{outer.description}\n" if namespace and outer.description else ""
         for member in members:
-            tools.append(_as_function(member, shown_name(member.name, namespace)))
+            tools.append(_as_function(member, shown_name(member.name, namespace), preface))
+            preface = ""  # the namespace is described once, with its first tool
             origins[tools[-1].name] = Origin(member.name, namespace, member.type == "custom")
     return tools, origins
 
 
-def _as_function(tool: FunctionTool | CustomTool, name: str) -> Tool:
-    description = tool.description or ""
+def _as_function(tool: FunctionTool | CustomTool, name: str, preface: str) -> Tool:
+    description = preface + (tool.description or "")
     if tool.type == "function":
         return Tool(name, description, tool.parameters, bool(tool.strict))
     if tool.format and tool.format.definition:

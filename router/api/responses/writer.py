@@ -16,7 +16,6 @@ from router.api.openai.errors import error_fields
 from router.api.reply import Usage
 from router.api.responses.shapes import OutputItem, ResponseObject, ResponseUsage, Status
 from router.api.responses.tools import FREE_TEXT, Origin
-from router.text.conversation import parse_arguments
 
 # By the type of an item: the name of its `.delta` and `.done` events, and the fields that both have.
 _EVENTS: dict[str, tuple[str, JsonObject]] = {
@@ -90,14 +89,14 @@ class ResponseWriter(BlockWriter):
             return b""  # its text is inside JSON, and goes out whole
         return self._text_event(".delta", "delta", text)
 
-    def _close(self, block: Block, *, is_cut: bool) -> bytes:
+    def _close(self, block: Block) -> bytes:
         item, text = self._items[-1], block.text
-        item["status"] = "incomplete" if is_cut else "completed"
+        item["status"] = "incomplete" if block.is_cut else "completed"
         if item["type"] == "function_call":
             item["arguments"] = text
             events = self._text_event(".done", "arguments", text, name=item["name"])
         elif item["type"] == "custom_tool_call":
-            written = parse_arguments(text).get(FREE_TEXT)
+            written = block.arguments.get(FREE_TEXT)
             item["input"] = text = written if isinstance(written, str) else text
             events = self._text_event(".delta", "delta", text) + self._text_event(".done", "input", text)
         else:

@@ -144,6 +144,30 @@ def test_logprobs_spell_the_reply_and_nothing_else(api, batch, stop, text):
     assert api.backend.jobs[0].sampling.top_logprobs == 2
 
 
+@pytest.mark.parametrize("batch", [1, 100])
+def test_the_clients_stream_helper_counts_each_choices_logprobs_once(api, batch):
+    api.backend.play(scored(says("one two", batch=batch)))
+    for reply in both_ways(api, n=3, logprobs=True):
+        assert [[one.token for one in each.logprobs.content] for each in reply.choices] == [
+            ["one", " two"]
+        ] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_may_not_come_to_more_logprobs_than_the_router_will_hold(api, stream):
+    options = {"n": 32, "logprobs": True, "top_logprobs": 20, "stream": stream}
+    assert api.post_chat(**options).json()["error"]["param"] == "logprobs"
+    assert not api.backend.jobs
+    api.post_chat(**options, max_tokens=1000).raise_for_status()
+    api.backend.max_context = 2**20
+    api.post_chat(**options | {"n": 1}).raise_for_status()
+
+
+def test_a_null_template_argument_is_absent(agent):
+    agent.post_chat(reasoning_effort="none", chat_template_kwargs={"enable_thinking": None})
+    assert agent.last_prompt().endswith("</think>\n\n")
+
+
 def test_legacy_logprobs_have_offsets_and_the_chosen_token(api):
     api.backend.play(scored(says("one é two")))
     whole = api.complete(logprobs=2).choices[0].logprobs

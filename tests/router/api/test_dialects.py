@@ -107,6 +107,14 @@ def test_tools_that_the_template_cannot_show_are_refused(api, path):
     assert "tools" in message_of(api, api.post(path, tools=tool_turns("")[path]["tools"]))
 
 
+def test_all_that_describes_a_tool_reaches_the_prompt(agent):
+    agent.post(MESSAGES, tools=[ANTHROPIC_TOOLS[0] | {"input_examples": [{"zone": "Hakone"}]}])
+    assert "Hakone" in agent.last_prompt()
+    namespace = {"type": "namespace", "name": "sky", "description": "All above.", "tools": RESPONSES_TOOLS}
+    agent.post(RESPONSES, tools=[namespace])
+    assert "All above." in agent.last_prompt()
+
+
 @pytest.mark.parametrize("path", ASKS)
 def test_sampling_options_reach_the_job_over_the_models_defaults(api, monkeypatch, path):
     monkeypatch.setattr(
@@ -180,6 +188,18 @@ def content(kind):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+        *(
+            (path, {"response_format": {"type": "json_object"}}, "response_format")
+            for path in (MESSAGES, RESPONSES)
+        ),
+        (RESPONSES, {"max_tokens": 5}, "max_tokens"),
+        (MESSAGES, {"stop": ["a"]}, "stop"),
+        (CHAT, {"system": "Be brief."}, "system"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
+            "response_format.json_schema.schema",
+        ),
         *((path, {"chat_template": "{{ 1 }}"}, "chat_template") for path in ASKS),
         *((path, {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template") for path in CONVERSING),
     ],

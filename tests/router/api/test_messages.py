@@ -104,6 +104,15 @@ def test_a_cut_tool_use_is_accepted_as_history(agent):
         assert "Error: no days" in agent.last_prompt()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "end"), [('{"zone": "a "b" c"}', "}\n</tool_call>"), ('{"zone": "a', "")]
+)
+def test_broken_arguments_never_pass_for_shorter_ones(agent, arguments, end):
+    agent.backend.play(writes('<tool_call>\n{"name": "weather", "arguments": ' + arguments + end))
+    (use,) = agent.anthropic.messages.create(**ASK, tools=ANTHROPIC_TOOLS).content
+    assert use.input == {"arguments": arguments}
+
+
 def test_thinking_is_off_unless_asked_for_and_a_last_turn_is_continued(agent):
     create = agent.anthropic.messages.create
     for thinking in (anthropic.omit, {"type": "disabled"}, {"type": "adaptive"}):

@@ -5,7 +5,7 @@ from typing import Literal
 from router.text.conversation import Message, ToolCall
 
 
-class Turns:
+class Transcript:
     """All that the assistant does between others' messages becomes one message, as the model wrote it."""
 
     def __init__(self) -> None:
