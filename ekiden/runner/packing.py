@@ -1,5 +1,6 @@
 """From a plan to the int32 arrays that its programs read, and back to named fields on the device."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -124,7 +125,7 @@ class Packer:
 
     def _fill(self, fields: Sequence[Ints], spans: Sequence[Span], rank: int, reach: int) -> None:
         """The page table covers `reach` positions past each span."""
-        layout, limits, own_pages = self.info.identity.layout, self.info.limits, self._pages_of(rank)
+        limits = self.info.limits
         tokens, positions, kv_lens, cu_q_lens, counts, page_table = fields
         lengths = [span.length for span in spans]
         ends = [span.start + span.length for span in spans]
@@ -143,21 +144,8 @@ class Packer:
         kv_lens[: len(spans)] = ends
         cu_q_lens[1:] = row_ends + row_ends[-1:] * (len(kv_lens) - len(spans))
         counts[:] = next((row for row, length in enumerate(lengths) if length > 1), len(spans)), len(spans)
-        table = page_table[: len(spans)]
-        table[:] = own_pages.start
-        for row, span, end in zip(table, spans, ends, strict=True):
-            used = layout.pages_for(end + reach)
-            if len(span.pages) < used:
-                raise ValueError(
-                    f"{end + reach} tokens need {used} pages, but the span has {len(span.pages)}."
-                )
-            try:
-                row[:used] = span.pages[:used]
-            except OverflowError as error:
-                raise ValueError(f"A page id is out of range: {error}") from error
-        table -= own_pages.start
-        if table.view(np.uint32).max() >= len(own_pages):
-            raise _out_of_range("page", own_pages)
+        page_size = self.info.identity.layout.page_size
+        _fill_pages(page_table, spans, [-(-(end + reach) // page_size) for end in ends], self._pages_of(rank))
 
     def _fill_state(self, spans: Sequence[Span], slots: Ints, cuts: Ints, spare_slots: Ints) -> None:
         limits = self.info.limits
@@ -204,6 +192,24 @@ class Packer:
 
     def _pages_of(self, rank: int) -> range:
         return range(rank * self.info.rank_pages, (rank + 1) * self.info.rank_pages)
+
+
+def _fill_pages(page_table: Ints, spans: Sequence[Span], counts: list[int], own_pages: range) -> None:
+    """A step can have 100,000 of these. A memoryview copies a row with a third of NumPy's overhead."""
+    used, flat = page_table[: len(spans), : max(counts)], page_table.reshape(-1).data
+    if own_pages.start:
+        used[:] = own_pages.start
+    try:
+        for first, span, count in zip(range(0, len(flat), page_table.shape[1]), spans, counts, strict=False):
+            if len(span.pages) < count:
+                raise ValueError(f"A span's tokens need {count} pages, but it has {len(span.pages)}.")
+            flat[first : first + count] = array("i", span.pages[:count])
+    except OverflowError as error:
+        raise ValueError(f"A page id is out of range: {error}") from error
+    if own_pages.start:
+        used -= own_pages.start
+    if used.view(np.uint32).max() >= len(own_pages):
+        raise _out_of_range("page", own_pages)
 
 
 def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:

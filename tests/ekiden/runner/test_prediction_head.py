@@ -184,7 +184,7 @@ def test_pages_can_be_read_and_reused_while_a_plan_waits_for_masks(bench_of):
         (70, {}, 4, "up to 3 guesses"),
         (9, {}, 1, "every span samples"),
         (9, {"next_token": -1}, 0, "next token id"),
-        (71, {"pages": range(9)}, 3, "73 tokens need 10 pages"),
+        (71, {"pages": range(9)}, 3, "tokens need 10 pages"),
         (70, {"start": 57}, 3, "positions 0 to 127"),
     ],
 )
