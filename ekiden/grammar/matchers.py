@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # Compiled grammars that are kept: how many, and how much source, which is the best guide to their size.
 _MAX_GRAMMARS = 64
-_MAX_GRAMMAR_CHARS = 1 << 20
+_MAX_GRAMMAR_CHARS = 4 << 20
 
 
 class Matcher:
@@ -79,7 +79,7 @@ class Matchers:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._compiled: dict[str, LLMatcher] = {}  # least recently used first; only that thread's
+        self._compiled: dict[tuple[bytes, str], LLMatcher] = {}  # least recently used first
 
     def start(self, request: Request) -> Future[Matcher]:
         """Compile, and replay what other workers have generated. It may fail with `GrammarError`."""
@@ -107,14 +107,15 @@ class Matchers:
         return [masks[first:end].tobytes() for first, end in pairwise(firsts)]
 
     def _start(self, request: Request) -> Matcher:
-        matcher = Matcher(self._compile(request.grammar), request, self._vocabulary)
+        matcher = Matcher(self._compile(request), request, self._vocabulary)
         matcher.catch_up(request.tokens[len(request.tokens) - request.pace.generated :])
         return matcher
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        kept = self._compiled
-        kept[grammar] = start = kept.pop(grammar, None) or compile_grammar(self._vocabulary, grammar)
-        while len(kept) > _MAX_GRAMMARS or sum(map(len, kept)) > _MAX_GRAMMAR_CHARS:
+    def _compile(self, request: Request) -> LLMatcher:
+        """Each tenant has its own, or the time to a first token would tell what others have used."""
+        kept, key = self._compiled, (request.hash_seed, request.grammar)
+        kept[key] = start = kept.pop(key, None) or compile_grammar(self._vocabulary, request.grammar)
+        while len(kept) > _MAX_GRAMMARS or sum(len(grammar) for _, grammar in kept) > _MAX_GRAMMAR_CHARS:
             del kept[next(iter(kept))]
         return start
 

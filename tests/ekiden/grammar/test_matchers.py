@@ -34,9 +34,11 @@ def json_grammar(schema=SCHEMA):
     return LLMatcher.grammar_from_json_schema(with_json_options(schema))
 
 
-def start(matchers, grammar, generated=(), stop_tokens=(STOP,)):
+def start(matchers, grammar, generated=(), stop_tokens=(STOP,), tenant=b""):
     tokens, pace = token_array([1, 500, *generated]), Pace(generated=len(generated))
-    request = Request("id", tokens, 999, Sampling(), frozenset(stop_tokens), b"", pace=pace, grammar=grammar)
+    request = Request(
+        "id", tokens, 999, Sampling(), frozenset(stop_tokens), tenant, pace=pace, grammar=grammar
+    )
     return matchers.start(request).result()
 
 
@@ -144,4 +146,6 @@ def test_compiled_grammars_are_kept_within_bounds(matchers, monkeypatch):
     monkeypatch.setattr(module, "_MAX_GRAMMAR_CHARS", 100)
     for text in ["a", "b", "a", "c", "a", "b", "d" * 100, "d" * 100]:
         start(matchers, f'start: "{text}"')
-    assert [grammar[8] for grammar in compiled] == list("abcbdd")
+    for tenant in b"one", b"other", b"one":
+        start(matchers, 'start: "e"', tenant=tenant)
+    assert [grammar[8] for grammar in compiled] == list("abcbddee")

@@ -1,4 +1,7 @@
-"""Sampling options and grammars through real workers, wherever a stream runs."""
+"""Sampling options, grammars and guesses through real workers, wherever a stream runs.
+
+The model has recurrent state and a prediction head.
+"""
 
 import asyncio
 import json
@@ -13,12 +16,16 @@ from tokenizers import Tokenizer
 
 from ekiden.core.request import Sampling, token_array
 from ekiden.core.step import StepShape
+from ekiden.scheduler import speculation
+from ekiden.scheduler.guessers import Proposal
 from ekiden.scheduler.roster import Roster
+from ekiden.scheduler.speculation import Bet, Speculator
 from ekiden.timed.runner import TimedRunner
 from router.generation import Job, JobError
-from tests.support.checkpoints import STOP_TOKENS, VOCAB_SIZE, write_checkpoint
+from tests.support.checkpoints import STOP_TOKENS, VOCAB_SIZE
 from tests.support.checksum_runner import COSTS
 from tests.support.local_cluster import eventually, local_cluster
+from tests.support.prediction_head import PlainHead
 from tests.support.runners import small_runner
 
 PROMPT = token_array(range(60, 100))
@@ -36,38 +43,59 @@ OPTIONS = {
 PLAIN = Job(PROMPT, 40, BASE, frozenset())
 EACH = [replace(PLAIN, sampling=replace(BASE, **{name: value})) for name, value in OPTIONS.items()]
 EVERYTHING = Job(PROMPT, 88, replace(BASE, **OPTIONS, top_logprobs=3), STOP_TOKENS, grammar=GRAMMAR)
-JOBS = [PLAIN, *EACH, EVERYTHING]
+JOBS = [replace(PLAIN, sampling=Sampling()), PLAIN, *EACH, EVERYTHING]
 
 
 class Gated:
     """A runner whose steps do not end, from some way into a reply, until `gate` is set."""
 
     def __init__(self, runner):
-        self._runner, self.gate, self.plans_at_gate = runner, threading.Event(), 0
+        self._runner, self.gate, self.at_gate = runner, threading.Event(), False
+        self._lock, self._unmasked = threading.Lock(), []
 
     def __getattr__(self, name):
         return getattr(self._runner, name)
 
     def submit(self, plan):
-        result = self._runner.submit(plan)
+        with self._lock:
+            result = self._runner.submit(plan)
+            self._unmasked = [span for span in plan.spans if span.constrained]
         if plan.spans[0].start < len(PROMPT) + 12:
             return result
-        self.plans_at_gate += 1
-        self.slot = plan.spans[0].slot
+        self.at_gate = True
         return lambda: self.gate.wait() and result()
+
+    def constrain(self, masks):
+        with self._lock:
+            self._runner.constrain(masks)
+            self._unmasked = []
+
+    def give_back(self):
+        """Its worker was stopped, perhaps between a plan and its masks. Later tests need the runner."""
+        with self._lock:
+            runner, self._runner = self._runner, None
+            if spans := self._unmasked:
+                runner.constrain({span.slot: bytes(VOCAB_SIZE // 8 * (1 + span.guesses)) for span in spans})
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_checkpoint("qwen2", tmp_path_factory.mktemp("model"))
+    return PlainHead("qwen3_5").write(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
 def runners(folder):
-    """The second has room for ten pages."""
-    sizes = {"shapes": [(32, 2)], "max_sequences": 2, "max_step_tokens": 32, "max_context": 128}
+    """The second has room for only one whole context."""
+    sizes = {
+        "shapes": [(32, 2), (16, 2, True)],
+        "max_sequences": 2,
+        "max_step_tokens": 32,
+        "max_context": 128,
+    }
     roomy = small_runner(folder, **sizes)
-    small = small_runner(folder, kv_cache_gib=10.5 * roomy.info.identity.layout.page_bytes / 2**30, **sizes)
+    layout = roomy.info.identity.layout
+    pages = layout.pages_for(128) + 2 * layout.snapshot_pages + 1.5
+    small = small_runner(folder, kv_cache_gib=pages * layout.page_bytes / 2**30, **sizes)
     compilations = roomy.compilations
     yield roomy, small
     assert roomy.compilations == compilations
@@ -75,13 +103,45 @@ def runners(folder):
 
 @pytest.fixture(scope="module")
 def alone(folder, runners):
-    """Each job's reply from one worker."""
+    """Each job's reply from one worker that makes no guesses."""
 
     async def run():
         async with workers(folder, {"decode-0": runners[0]}) as cluster:
             return [await reply(cluster, job) for job in JOBS]
 
-    return asyncio.run(run())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Speculator, "bet", no_bet)
+        return asyncio.run(run())
+
+
+def no_bet(_, streams, work, *others):
+    return Bet(work)
+
+
+@pytest.fixture(params=["no guesses", "guesses"])
+def guessing(request, monkeypatch, alone):
+    """Guesses are verified whatever they cost. They are right, but for every sixth position."""
+    if request.param == "no guesses":
+        monkeypatch.setattr(Speculator, "bet", no_bet)
+        yield
+        return
+    replies = {job.sampling: tokens for job, (tokens, *_) in zip(JOBS, alone, strict=True)}
+    outcomes, follow = set(), Speculator.follow
+
+    def propose(_, sequence):
+        first = sequence.length - len(PROMPT)
+        truth = replies[sequence.request.sampling][first:-1][:4]
+        return Proposal([token ^ (at % 6 == 0) for at, token in enumerate(truth, first)], [1.0] * len(truth))
+
+    def note(speculator, sequence, tokens, head_guesses):
+        outcomes.add(len(tokens))
+        follow(speculator, sequence, tokens, head_guesses)
+
+    monkeypatch.setattr(speculation, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(Speculator, "_propose", propose)
+    monkeypatch.setattr(Speculator, "follow", note)
+    yield
+    assert max(outcomes) > 2
 
 
 def workers(folder, runners):
@@ -121,7 +181,18 @@ def test_each_option_has_an_effect(folder, alone):
     assert np.shape(alone[-1][1]) == (len(alone[-1][0]), 4)
 
 
-def test_a_hand_off_changes_nothing(folder, runners, alone):
+def test_a_prefix_hit_changes_nothing(folder, runners, alone, guessing):
+    async def run():
+        async with workers(folder, {"decode-0": runners[0]}) as cluster:
+            return [await reply(cluster, EVERYTHING) for _ in range(2)]
+
+    outcomes = asyncio.run(run())
+    assert [last.cached_tokens for *_, last in outcomes] == [0, 32]
+    for outcome in outcomes:
+        assert_same(outcome, alone[-1])
+
+
+def test_a_hand_off_changes_nothing(folder, runners, alone, guessing):
     async def run():
         async with workers(folder, {"prefill-0": runners[1], "decode-0": runners[0]}) as cluster:
             for job, expected in zip(JOBS, alone, strict=True):
@@ -133,22 +204,22 @@ def test_a_hand_off_changes_nothing(folder, runners, alone):
 
 
 @pytest.mark.parametrize("event", ["drain", "loss"])
-def test_a_move_changes_nothing(folder, runners, alone, event):
+def test_a_move_changes_nothing(folder, runners, alone, guessing, event):
     gated = Gated(runners[0])
 
     async def run():
         async with workers(folder, {"decode-0": gated}) as cluster:
             outcome = asyncio.create_task(reply(cluster, EVERYTHING))
             try:
-                await eventually(lambda: gated.plans_at_gate == 2)  # the second waits for its mask
+                await eventually(lambda: gated.at_gate)
                 await cluster.add("decode-1", runners[1], tokenizer=str(folder))
                 await cluster.connected()
                 if event == "drain":
                     cluster.router.drain("decode-0")
-                    await eventually(lambda: not cluster.schedulers["decode-0"].runnable())
+                    await eventually(lambda: all(s.parks for s in cluster.schedulers["decode-0"].runnable()))
                 else:
                     await cluster.stop("decode-0")
-                    runners[0].constrain({gated.slot: bytes(VOCAB_SIZE // 8)})  # for the tests that follow
+                    gated.give_back()
             finally:
                 gated.gate.set()
             return await outcome
@@ -158,7 +229,7 @@ def test_a_move_changes_nothing(folder, runners, alone, event):
     assert_same(outcome, alone[-1])
 
 
-def test_preemption_changes_nothing(folder, runners, alone, monkeypatch):
+def test_preemption_changes_nothing(folder, runners, alone, guessing, monkeypatch):
     preempted, requeue = [], Roster.requeue
     monkeypatch.setattr(Roster, "requeue", lambda *arguments: preempted.append(requeue(*arguments)))
     gated = Gated(runners[1])
@@ -209,7 +280,7 @@ def test_a_bad_grammar_or_a_failed_matcher_ends_that_request_alone(folder, runne
 
 
 def test_a_timed_worker_follows_grammars_and_gives_logprobs(folder, runners):
-    timed = TimedRunner(runners[0].info, COSTS.scaled(0.01).step, [StepShape(32, 2)])
+    timed = TimedRunner(runners[0].info, COSTS.scaled(0.01).step, [StepShape(32, 2), StepShape(16, 2, True)])
 
     async def run():
         async with workers(folder, {"decode-0": timed}) as cluster:
