@@ -94,8 +94,6 @@ def compare(name: str, args: argparse.Namespace) -> tuple[list[str], str]:
             "config": config,
             "folder": folder,
             "threads": harness.cores(),
-            "batch": 4,
-            "batch_rounds": 1,
             "prompts": random.integers(config["vocab_size"], size=(STREAMS, PROMPT_TOKENS)).tolist(),
             "steps": random.integers(config["vocab_size"], size=(DECODE_STEPS, STREAMS)).tolist(),
         }

@@ -6,40 +6,40 @@ It reads a job as JSON, saves a model with random weights, and prints what it ha
 import json
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+
+BATCH = 4  # prompts, taken one at a time and then together
 
 
 def load(job: dict[str, Any]) -> Any:
     """The checkpoint is in bfloat16, as published ones are."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**job["config"])
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(job["folder"])
-    return transformers.AutoModelForCausalLM.from_pretrained(job["folder"], dtype=torch.float32)
+    models: Any = transformers.AutoModelForCausalLM
+    models.from_config(config, dtype=torch.bfloat16).save_pretrained(job["folder"])
+    return models.from_pretrained(job["folder"], dtype=torch.float32)
 
 
-def timed(step: Callable[[], Any]) -> tuple[Any, float]:
+def timed(model: Any, tokens: Any, **options: Any) -> tuple[Any, float]:
     started_s = time.perf_counter()
-    output = step()
+    output = model(tokens, **options)
     output.logits.argmax(-1)
     return output, time.perf_counter() - started_s
 
 
 def measure(model: Any, job: dict[str, Any]) -> tuple[dict[str, list[float]], list[float], list[float]]:
     """Tokens a second in prefill, by batch size, and in decode; and the first prompt's logits."""
-    prompts, steps = torch.tensor(job["prompts"][: job["batch"]]), torch.tensor(job["steps"])
+    prompts, steps = torch.tensor(job["prompts"][:BATCH]), torch.tensor(job["steps"])
     prefill: dict[str, list[float]] = {}
-    for batch in (*prompts.split(1), *[prompts] * job["batch_rounds"]):
-        output, elapsed_s = timed(lambda batch=batch: model(batch, logits_to_keep=1))
+    for batch in (*prompts.split(1), prompts):
+        output, elapsed_s = timed(model, batch, logits_to_keep=1)
         prefill.setdefault(f"batch of {len(batch)}", []).append(batch.numel() / elapsed_s)
     cache = output.cache
     cache.reorder_cache(torch.arange(steps.shape[1]) % len(prompts))  # spares it the other streams' prefills
-    decode = [
-        len(tokens) / timed(lambda tokens=tokens: model(tokens[:, None], cache=cache))[1] for tokens in steps
-    ]
+    decode = [len(tokens) / timed(model, tokens[:, None], cache=cache)[1] for tokens in steps]
     return prefill, decode, output.logits[0, -1].tolist()
 
 

@@ -51,6 +51,6 @@ def cacheable(keys: jax.Array, values: jax.Array, dtype: str) -> tuple[jax.Array
     key. The TPU kernel masks the keys that another sequence left in its buffers, but multiplies the
     values by zero.
     """
-    finite, most = jnp.isfinite(values), float(jnp.finfo(dtype).max)
+    finite, most = jnp.isfinite(values), float(jnp.finfo(dtype).max)  # type: ignore[no-untyped-call]
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     return jnp.clip(keys, -most, most).astype(dtype), jnp.clip(values, -most, most).astype(dtype)

@@ -1,7 +1,7 @@
 """The gated delta rule for one sequence, in float32: a token at a time, and a chunk at a time."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,12 @@ from jax import lax
 _LEAST_LOG_DECAY = -30.0  # leaves nothing that float32 can see, and keeps a chunk's sums small and exact
 
 _product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-# Computes an array before its use. Fused into its users, a CPU would compute it a number at a time.
-_whole = lax.optimization_barrier
+_Arrays = TypeVar("_Arrays")
+
+
+def _whole(arrays: _Arrays) -> _Arrays:
+    """Computed before their use. Fused into their users, a CPU would compute them a number at a time."""
+    return cast(_Arrays, lax.optimization_barrier(arrays))
 
 
 class Tokens(NamedTuple):

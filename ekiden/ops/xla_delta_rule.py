@@ -127,5 +127,6 @@ class XlaDeltaRule:
         return out, lax.dynamic_update_index_in_dim(matrices, store(own, self.layout.dtype), slot, 0)
 
     def _recall(self, matrices: jax.Array, slot: jax.Array, resumes: jax.Array) -> jax.Array:
-        held = jnp.where(resumes, load(pick(matrices, slot), self.layout.dtype), 0)
-        return lax.optimization_barrier(held)
+        held = load(pick(matrices, slot), self.layout.dtype)
+        recalled: jax.Array = lax.optimization_barrier(jnp.where(resumes, held, 0))
+        return recalled

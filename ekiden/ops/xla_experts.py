@@ -110,7 +110,7 @@ def _read_in_place(row: jax.Array, matrices: Matrix, expert: jax.Array) -> jax.A
     strip = math.gcd(row.size // blocks, _STRIP_INPUTS)
     strips = _load(values, expert).reshape(row.size // strip, strip, -1)
     factors = lax.optimization_barrier(row.astype(jnp.float32)).reshape(-1, strip, 1)
-    sums = lax.optimization_barrier((factors * strips).sum(1))
+    sums: jax.Array = lax.optimization_barrier((factors * strips).sum(1))
     if scales is not None:
         sums *= jnp.repeat(pick(scales, expert), len(sums) // blocks, axis=0)
     return jnp.ones((1, len(sums))) @ sums  # XLA's own sum would run down the columns, a number at a time

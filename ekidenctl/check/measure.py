@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -73,7 +74,7 @@ class Bench:
             jnp.ones((1, 4096), dtype),
             jnp.ones((4096, size_bytes // dtype.itemsize // 4096), dtype),
         )
-        return size_bytes / seconds(self.jit(lambda *operands: matmul(*operands, dtype), 1), row, weights)
+        return size_bytes / seconds(self.jit(partial(matmul, dtype=dtype), 1), row, weights)
 
     def dense_flops(self) -> float:
         """For a full step, with weights as wide as the model's."""
@@ -82,9 +83,7 @@ class Bench:
         weights: Any = jnp.ones((inputs, outputs), dtype)
         if self.quantized:
             weights = ScaledRows(weights.T.astype(FP8), jnp.ones((outputs, 1)))
-        return (
-            2 * x.size * outputs / seconds(self.jit(lambda *operands: matmul(*operands, dtype)), x, weights)
-        )
+        return 2 * x.size * outputs / seconds(self.jit(partial(matmul, dtype=dtype)), x, weights)
 
     def attention_flops(self) -> float:
         """For a full step of one prompt, which is already under way."""

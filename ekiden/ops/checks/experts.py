@@ -72,4 +72,5 @@ def _widen(matrices: _Matrices, expert: int) -> NDArray[Any]:
     if not isinstance(matrices, Scaled):
         return np.asarray(matrices[expert], float)
     values, scales = (np.asarray(array[expert], float) for array in matrices)
-    return values * np.repeat(scales, len(values) // len(scales), axis=0)
+    wide: NDArray[Any] = values * np.repeat(scales, len(values) // len(scales), axis=0)
+    return wide
