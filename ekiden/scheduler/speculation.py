@@ -15,6 +15,9 @@ from ekiden.scheduler.sequence import Sequence
 TokenIds = collections.abc.Sequence[int]
 
 _LEAST_GAIN = 1.08  # a verifying step cannot be planned ahead, and its gain is only an estimate
+# Lookup's odds are the whole worker's, and replies that copy raise them for the others, whose matches are
+# mostly accidents. Where a verifying step is dear, those would lose more than marginal bets gain.
+_LOOKUP_TRUST = 0.65
 _SEARCHES_PER_STEP = 4  # one takes about 50 us in 100,000 tokens
 _PROBE_EVERY = 64  # steps; then the head is tried if it was not in use, and rested if it was
 
@@ -129,7 +132,8 @@ class Speculator:
         request, length = sequence.request, sequence.length
         end = request.min_length if length < request.min_length else request.max_length
         most = min(self._limits.max_guesses, min(end, request.max_length) - length - 1)
-        looked_up = sequence.lookup.propose(most, self._lookup_odds)
+        tokens, chances = sequence.lookup.propose(most, self._lookup_odds)
+        looked_up = Proposal(tokens, [_LOOKUP_TRUST * chance for chance in chances])
         if not self._limits.head_guesses:
             return looked_up
         return max(sequence.head.propose(most, self._head_odds), looked_up, key=lambda one: sum(one.chances))
