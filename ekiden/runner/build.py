@@ -42,9 +42,7 @@ def build_runner(
     layout, limits = engine_sizes(settings, shape_of(spec), platform)
     checkpoint, dtype = Checkpoint(fetch(settings.model, weights=True)), compute_dtype(settings, platform)
     if settings.speculation == "auto" and spec.prediction_head and MTP_JOIN not in checkpoint:
-        progress(
-            "the checkpoint lacks the prediction head that config.json declares, so speculation is ngram"
-        )
+        progress("the checkpoint lacks the prediction head that config.json declares, so it is not used")
         settings = replace(settings, speculation="ngram")  # transformers drops the head when it saves a model
         layout, limits = engine_sizes(settings, shape_of(spec), platform)
     storage = find_storage(checkpoint, spec, settings.quantization)
@@ -54,7 +52,7 @@ def build_runner(
     identity = ModelIdentity(check_and_digest(checkpoint, spec, storage, dtype), spec.vocab_size, layout)
     mesh, steps = make_mesh(devices, ranks), sorted(set(shapes(limits)))
     if not any(shape.verifies for shape in steps):
-        limits = replace(limits, max_guesses=0)
+        limits = replace(limits, max_guesses=0, head_guesses=0)
     programs = Programs(
         split, layout, limits, mesh, dtype, storage, settings.kernels, decodes=steps[0].tokens == 1
     )

@@ -98,10 +98,8 @@ class JaxRunner:
         for shape in self._run.forward:
             self._sampler.warm_up(self.forward(idle := self.packer.idle(shape)))
             if self._run.predict:
-                self._head_due = (
-                    HeadTurn(StepPlan((), head_guesses=self._info.limits.head_guesses), shape, self._info),
-                    idle,
-                )
+                plan = StepPlan((), head_guesses=self._info.limits.head_guesses)
+                self._head_due = HeadTurn(plan, shape, self._info), idle
             self._after_draws(idle)
         for size in self._run.read:
             self.write_pages([0] * size, np.asarray(self.read_pages([0] * size)))()

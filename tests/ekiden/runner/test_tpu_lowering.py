@@ -11,7 +11,8 @@ from dataclasses import replace
 import jax
 import pytest
 
-from ekiden.config.sizes import compute_dtype, engine_sizes
+from decode_worker.role import DecodeRole
+from ekiden.config.sizes import compute_dtype, engine_sizes, uses_head
 from ekiden.core.errors import EkidenError
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import StepShape
@@ -58,7 +59,8 @@ def programs_on(tmp_path, monkeypatch):
             tpu_mesh(chip, tensor * ranks, ranks),
         )
         layout, limits = engine_sizes(settings, shape_of(spec), "tpu")
-        storage = Storage(fp8_names=QwensFp8(), quantization=settings.quantization)
+        mtp = uses_head(settings, shape_of(spec))
+        storage = Storage(fp8_names=QwensFp8(), quantization=settings.quantization, mtp=mtp)
         monkeypatch.setattr(
             sizing, "free_device_bytes", lambda *_: profile.memory_bytes // profile.devices_per_chip
         )
@@ -148,6 +150,32 @@ def test_steps_lower_with_few_collectives_and_the_cache_in_place(
         assert bool(kernels_in(step)) == (programs.kernels == "auto")
 
 
+@pytest.mark.parametrize(
+    ("name", "chip", "tensor", "ranks", "options"),
+    [
+        ("Qwen3.5-27B", "v6e", 4, 1, {"kernels": "xla"}),
+        (FLAGSHIP, "v7", 1, 8, {"kv_dtype": "fp8"}),
+    ],
+)
+def test_verifying_and_the_prediction_head_lower(programs_on, name, chip, tensor, ranks, options):
+    with programs_on(name, chip, tensor, ranks, **options) as (programs, _):
+        shapes, limits, cache = DecodeRole().shapes(programs.limits), programs.limits, programs.cache.arrays
+        verifying, streams = max(s for s in shapes if s.verifies), StepShape(*[limits.rank_sequences] * 2)
+        forward, settle = programs.forward(verifying), programs.settle(verifying)
+        heads = {shape: programs.predict(shape) for shape in (streams, verifying)}
+    assert forward.out_info[0].shape == (ranks * verifying.tokens, programs.split.spec.vocab_size)
+    assert collectives_in(forward) == collectives_wanted(programs.split)
+    assert donated(forward) == len(jax.tree.leaves(cache))
+    assert (donated(settle), collectives_in(settle)) == (len(jax.tree.leaves(cache.states)), {})
+    # An embedding for the step. For each guess: a layer, a choice of token, and its embedding.
+    wanted = {"all_reduce": 4, "all_gather": 1} if tensor > 1 else {"all_gather": 5, "reduce_scatter": 3}
+    for shape, head in heads.items():
+        assert head.out_info[0].shape == (3, ranks * shape.sequences)
+        assert (donated(head), collectives_in(head)) == (1, wanted)
+    for lowered in (forward, settle, *heads.values()):
+        assert bool(kernels_in(lowered)) == (programs.kernels == "auto")
+
+
 def test_one_token_with_narrow_heads_lowers_in_float32(programs_on):
     changes = {"num_hidden_layers": 2, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
     with programs_on("Qwen3-8B", "v5e", 1, changes=changes, dtype="float32") as (programs, _):
@@ -157,6 +185,7 @@ def test_one_token_with_narrow_heads_lowers_in_float32(programs_on):
 @pytest.mark.parametrize(("tensor", "ranks", "tokens"), [(1, 8, 8e6), (2, 4, 10e6), (8, 1, 3e6)])
 def test_the_flagship_fits_one_v7_host_with_no_padding_in_its_pages(programs_on, tensor, ranks, tokens):
     with programs_on(FLAGSHIP, "v7", tensor, ranks, kv_dtype="fp8") as (programs, budget):
+        assert programs.limits.head_guesses
         assert budget.most_pages * ranks * programs.layout.page_size > tokens
         assert budget.state_bytes < budget.most_pages * budget.page_bytes
         assert budget.page_bytes * min(tensor, 2) == programs.layout.page_bytes
