@@ -84,13 +84,16 @@ class Pulls:
             sequence.owes_ready = False
             self._outputs.append(Output(sequence.id, status=Status.READY))
 
+    def is_wanted(self, pull_id: int) -> bool:
+        return pull_id in self._pulls
+
     def renew(self, pull_id: int, now: float) -> None:
-        if pull_id in self._pulls:
+        if self.is_wanted(pull_id):
             self._pulls[pull_id].deadline_s = now + self._timeout_s
 
     def land(self, pull_id: int, pages: int, now: float) -> list[int]:
         """Where the next frame goes. The caller must queue the write at once, before any other work."""
-        if pull_id not in self._pulls:
+        if not self.is_wanted(pull_id):
             raise TransferError("the pull was stopped")  # its pages may be another sequence's by now
         self.renew(pull_id, now)
         pull = self._pulls[pull_id]

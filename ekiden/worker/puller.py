@@ -55,9 +55,9 @@ class Puller:
             peer, link = (self._own, "host") if source.worker == HOST_TIER else self._transport.reach(source)
             await self._pull(pull, peer, link)
         except* TransferError as failures:
-            log.warning(
-                "pull from %s failed, so its pages are recomputed: %s", source.worker, first_error(failures)
-            )
+            if self._pulls.is_wanted(pull.id):  # one whose request was cancelled has not failed
+                cause = first_error(failures)
+                log.warning("pull from %s failed, so its pages are recomputed: %s", source.worker, cause)
         self._tasks.pop(pull.id, None)
         self._pulls.end(pull.id, monotonic())
         self._wake()
