@@ -119,7 +119,8 @@ def decode_report(report: pb.Report) -> Report:
 
 def encode_sampling(sampling: Sampling) -> pb.Sampling:
     fields = {name: getattr(sampling, name) for name in Sampling.__annotations__}
-    return pb.Sampling(**fields | {"logit_bias": dict(sampling.logit_bias)})
+    fields["logit_bias"] = dict(sampling.logit_bias)
+    return pb.Sampling(**fields)
 
 
 def decode_sampling(message: pb.Sampling) -> Sampling:

@@ -49,6 +49,16 @@ class Sequence:
         self.lookup, self.head = Lookup(self.tokens), Head()
         self.set_pace(request.pace, now)
 
+    def set_pace(self, pace: Pace, now: float) -> None:
+        self.arrived_s = now
+        self.due_s = now + pace.due_s  # for the token after `length`
+        self.tpot_s = pace.tpot_s
+        self.streaming = pace.generated > 0
+        self.short_reply = pace.short_reply
+        self.short_length = self.length - pace.generated + pace.short_reply
+        self.batch = self.table.dawdles = pace.batch
+        self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
+
     def advance(self, length: int, steps: int, ends_s: float, guesses: collections.abc.Sequence[int]) -> Span:
         """Count a span as done, and its guesses as wrong. Its plan is expected to end at `ends_s`."""
         start, request = self.computed, self.request
@@ -84,16 +94,6 @@ class Sequence:
             self.computed += right_guesses if self.slot >= 0 else 0
             if self.parks:  # it was told to while the step ran
                 self.end_length = min(self.end_length + right_guesses, self.request.max_length)
-
-    def set_pace(self, pace: Pace, now: float) -> None:
-        self.arrived_s = now
-        self.due_s = now + pace.due_s  # for the token after `length`
-        self.tpot_s = pace.tpot_s
-        self.streaming = pace.generated > 0
-        self.short_reply = pace.short_reply
-        self.short_length = self.length - pace.generated + pace.short_reply
-        self.batch = self.table.dawdles = pace.batch
-        self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
 
     @property
     def unread(self) -> int:

@@ -19,7 +19,7 @@ class Watch:
 
     def on_report(self, address: str, report: Report) -> None:
         worker = self.workers[address] = self._greeted[address]
-        worker.note_report(replace(report, device=CacheChanges(), host=CacheChanges()))
+        worker.note_report(replace(report, device=(), host=CacheChanges()))
 
     def on_lost(self, address: str) -> None:
         del self._greeted[address]
