@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import random
 import socket
 import subprocess
 import sys
@@ -11,16 +12,18 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import psutil
 import yaml
 
 HOST = "127.0.0.1"
+EKIDEN = str(Path(sysconfig.get_path("scripts"), "ekiden"))
 _PATIENCE_S = 600
 
 
@@ -62,9 +65,24 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def cpu_s(*servers: Server) -> float:
+    """All that they have used. /proc counts in 10 ms, so this reads the clock that Linux gives a pid."""
+    return sum(time.clock_gettime(~server.pid << 3 | 2) for server in servers)
+
+
 def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def free_ports(count: int) -> range:
+    """A run of them, below those that the system hands out, so that no connection takes one meanwhile."""
+    while True:
+        ports = range(first := random.randrange(20_000, 30_000), first + count)
+        with suppress(OSError):
+            for port in ports:
+                socket.create_server((HOST, port)).close()
+            return ports
 
 
 @contextmanager
@@ -91,9 +109,37 @@ def running_ekiden(config: Mapping[str, object]) -> Iterator[Server]:
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump({**config, "host": HOST, "port": port}, file)
-        ekiden = Path(sysconfig.get_path("scripts"), "ekiden")
-        with running([ekiden, "serve", "--config", file.name], port, "/ready") as server:
+        with running([EKIDEN, "serve", "--config", file.name], port, "/ready") as server:
             yield server
+
+
+@contextmanager
+def running_timed(config: Mapping[str, object], *groups: Sequence[str]) -> Iterator[list[Server]]:
+    """With no Ray: a router, and then a process of timed workers for each group of roles."""
+    port, *ports = free_ports(1 + sum(map(len, groups)))
+    keys = {"runner": "timed", "port": port, "worker_addresses": [f"{HOST}:{one}" for one in ports]}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, ExitStack() as stack:
+        yaml.safe_dump({**config, **keys}, file)
+        workers = []
+        for roles in groups:
+            command = [EKIDEN, "worker", "--config", file.name, "--port", str(ports[0])]
+            process = subprocess.Popen([*command, *(f"--role={r}" for r in roles)], stderr=subprocess.DEVNULL)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            workers.append((ports[0], process.pid))
+            ports = ports[len(roles) :]
+        router = stack.enter_context(running([EKIDEN, "router", "--config", file.name], port, "/ready"))
+        while len(fetch_json(router, "/admin/cluster")["workers"]) < sum(map(len, groups)):
+            if any(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE for _, pid in workers):
+                raise RuntimeError("A worker did not start")
+            time.sleep(0.1)
+        yield [router, *(Server(*worker, router.ready_s) for worker in workers)]
+
+
+def fetch_json(server: Server, path: str) -> Any:
+    with closing(HTTPConnection(HOST, server.port, timeout=_PATIENCE_S)) as connection:
+        connection.request("GET", path)
+        return json.load(connection.getresponse())
 
 
 def _answers(port: int, path: str) -> bool:

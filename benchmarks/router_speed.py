@@ -39,14 +39,13 @@ import psutil
 import uvloop
 import yaml
 
-from benchmarks.harness import HOST, Server, describe_machine, free_port, running
+from benchmarks.harness import EKIDEN, HOST, Server, cpu_s, describe_machine, free_port, free_ports, running
 from ekiden.core.messages import Start
 from ekiden.core.request import Request, Sampling, token_array
 from ekiden.rpc.channels import open_channel
 from ekiden.rpc.wire import encode_commands
 from ekiden.rpc.worker_pb2_grpc import WorkerStub
 
-EKIDEN = str(Path(sys.executable).with_name("ekiden"))
 CORES = sorted(os.sched_getaffinity(0))
 STREAMS = 512
 DECODE_WORKERS = 4
@@ -114,14 +113,11 @@ def read_for(sockets: Sequence[socket.socket], seconds: float) -> int:
 
 
 def measure_rate(servers: Sequence[Server], api: str, seconds: float) -> Rate:
-    def cpu_s() -> float:
-        return sum(sum(psutil.Process(server.pid).cpu_times()[:2]) for server in servers)
-
     with streams(servers, api, STREAMS) as sockets:
         read_for(sockets, WARM_UP_S)
-        began_s, began_cpu_s = time.perf_counter(), cpu_s()
+        began_s, began_cpu_s = time.perf_counter(), cpu_s(*servers)
         chunks = read_for(sockets, seconds)
-        return Rate(chunks / (time.perf_counter() - began_s), chunks / (cpu_s() - began_cpu_s))
+        return Rate(chunks / (time.perf_counter() - began_s), chunks / (cpu_s(*servers) - began_cpu_s))
 
 
 def probe(ask: Callable[[], float], sockets: Sequence[socket.socket]) -> tuple[list[float], float]:
@@ -170,16 +166,6 @@ def worker_asker(runner: asyncio.Runner, address: str) -> Iterator[Callable[[], 
     runner.run(channel.close())
 
 
-def _free_run_of_ports(count: int) -> range:
-    """Below those that the system hands out, so that no connection takes one meanwhile."""
-    while True:
-        ports = range(first := random.randrange(20_000, 30_000), first + count)
-        with suppress(OSError):
-            for port in ports:
-                socket.create_server((HOST, port)).close()
-            return ports
-
-
 def isolate(server: Server) -> None:
     """Give it the first core, which `main` has kept from this process and its other children."""
     for thread in psutil.Process(server.pid).threads():
@@ -192,7 +178,7 @@ class Fleet:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._ports = _free_run_of_ports(1 + DECODE_WORKERS)
+        self._ports = free_ports(1 + DECODE_WORKERS)
         self.prefill_address = f"{HOST}:{self._ports[0]}"
 
     @contextmanager
