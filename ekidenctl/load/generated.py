@@ -19,7 +19,7 @@ def fixed_lengths(prompt_tokens: int, output_tokens: int) -> list[Conversation]:
 
 
 def coding_agents() -> list[Conversation]:
-    """The constants are fitted to recorded coding agents. docs/workloads.md compares the two."""
+    """The constants are fitted to recorded coding agents. docs/performance.md compares the two."""
     random = Random(0)
     return [_coding_agent(random) for _ in range(_CONVERSATIONS)]
 

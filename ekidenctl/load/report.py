@@ -1,4 +1,4 @@
-"""The measures of a run. docs/workloads.md defines them. A measure with nothing to count is None."""
+"""The measures of a run. docs/simulation.md defines them. A measure with nothing to count is None."""
 
 import math
 from collections import Counter

@@ -25,7 +25,7 @@ def fresh_process(monkeypatch, tmp_path):
 
 
 def certificate(folder, label, name="ekiden"):
-    """By the command in docs/security.md."""
+    """By the command in docs/operations.md."""
     cert, key = str(folder / f"{label}.crt"), str(folder / f"{label}.key")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 365"
     options = ["-subj", f"/CN={label}", "-addext", f"subjectAltName=DNS:{name}", "-keyout", key, "-out", cert]
