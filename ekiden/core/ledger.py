@@ -30,7 +30,7 @@ class Ledger:
         if not self._tpots_s[load.tpot_s]:
             del self._tpots_s[load.tpot_s]
         if self._loads:
-            rest = Load(*[max(0, total - part) for total, part in zip(self.total, load, strict=True)])
+            rest = Load._make(max(0, total - part) for total, part in zip(self.total, load, strict=True))
             self.total = rest._replace(tpot_s=min(self._tpots_s), slack_s=math.inf)
         else:
             self.total = Load()  # with no rounding errors left
