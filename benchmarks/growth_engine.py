@@ -26,6 +26,7 @@ from ekiden.models.weights import describe
 from ekiden.ops.logprobs import logprobs
 from ekiden.ops.sampling import Draws, sample
 from ekiden.ops.steering import BIAS_ENTRIES, Steering, steer
+from ekiden.runner import cpu_options
 from ekiden.worker.buffers import empty_frame
 from ekiden.worker.host_tier import HostMemory
 
@@ -42,7 +43,7 @@ def loading(layers: int) -> Work:
 
 def _on_logits(function: Callable[..., object], rows: int, *arguments: object) -> Work:
     logits = jnp.asarray(np.random.default_rng(0).normal(0, 3, (rows, VOCAB_SIZE)), jnp.float32)
-    compiled = jax.jit(function).lower(logits, *arguments).compile()
+    compiled = jax.jit(function).lower(logits, *arguments).compile(cpu_options.PLAIN)
     return lambda: jax.block_until_ready(compiled(logits, *arguments))
 
 
