@@ -16,6 +16,8 @@ from tests.support.local_cluster import local_cluster
 from tests.support.references import tiny_reference
 
 PAGE = 16
+# The others reuse only up to a snapshot. See runner/test_hybrids.py and kvtransfer/test_hybrid_tokens.py.
+WITHOUT_STATE = [family for family in FAMILIES if not family.startswith("qwen3_5")]
 
 
 class Recorder:
@@ -40,7 +42,7 @@ class Recorder:
         return self._runner.submit(plan)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=WITHOUT_STATE)
 def model(request, tmp_path_factory):
     """The reference, a runner that takes its prompt whole, and one with small steps and a small pool."""
     folder = write_checkpoint(request.param, tmp_path_factory.mktemp(request.param))
