@@ -1,8 +1,8 @@
 """What XLA is told when it compiles for a CPU."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-Options: TypeAlias = dict[str, str | int | bool]
+Options: TypeAlias = dict[str, Any]
 
 PLAIN: Options = {
     # At its default level, LLVM unrolls loops over a head of 64 and then leaves them scalar.
