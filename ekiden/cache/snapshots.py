@@ -12,7 +12,7 @@ mostly keep little more than the system prompt. Those on the way are evicted fir
 from collections.abc import Sequence
 
 from ekiden.cache.table import PageTable
-from ekiden.cache.tiers import Tiers, appraise, cede
+from ekiden.cache.tiers import Tiers, appraise, cede, stock
 from ekiden.core.hashing import deepest_snapshot, snapshot_names
 from ekiden.core.layout import CacheLayout
 from ekiden.core.request import Request
@@ -75,9 +75,7 @@ class Snapshots:
 
     def keep(self, table: PageTable, length: int, pages: list[int], now: float) -> None:
         """Put a snapshot in the cache, and let go of its pages."""
-        pages = table.pool.publish(pages, self.names(table, length))
-        appraise([(table.pool, pages)], table.worth)
-        table.pool.unpin(pages)
+        pages = stock(table.pool, pages, self.names(table, length), table.worth)
         if length in table.on_the_way:
             cede([(table.pool, pages)], now)
         elif length not in (table.turn, table.settled):

@@ -1,8 +1,9 @@
 """Every pool of one worker: each rank's device pages, and the host tier that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ekiden.cache.pool import PagePool
 from ekiden.core.runner import RunnerInfo
@@ -12,6 +13,7 @@ _WORTH_PER_PAGE = -1e-6
 _CEDED_S = 300  # a page that has a copy counts as if it had been unused for this long
 
 Run = tuple[PagePool, list[int]]
+_Runs = Sequence[tuple[PagePool, Sequence[int]]]
 
 
 class Tiers:
@@ -39,16 +41,27 @@ class Tiers:
         return any(pool.find(name) is not None for pool in self._pools)
 
 
-def appraise(runs: Sequence[tuple[PagePool, Sequence[int]]], worth: float) -> None:
+def stock(pool: PagePool, pages: list[int], names: Sequence[bytes], worth: float) -> list[int]:
+    """Put pages that the caller holds in the cache, and let go of them. Gives those that have the names."""
+    pages = pool.publish(pages, names)
+    appraise([(pool, pages)], worth)
+    pool.unpin(pages)
+    return pages
+
+
+def appraise(runs: _Runs, worth: float) -> None:
     """Raise the worth of a chain of pages."""
-    for pool, pages in runs:
-        pool.appraise(pages, worth + _WORTH_PER_PAGE * np.arange(len(pages)))
-        worth += _WORTH_PER_PAGE * len(pages)
+    for pool, pages, each in _worth_along(runs, worth):
+        pool.appraise(pages, each)
 
 
-def cede(runs: Sequence[Run], now: float) -> None:
+def cede(runs: _Runs, now: float) -> None:
     """Until their next use here, these pages are the first to go: a peer has them, or something better."""
-    worth = now - _CEDED_S
+    for pool, pages, each in _worth_along(runs, now - _CEDED_S):
+        pool.cheapen(pages, each)
+
+
+def _worth_along(runs: _Runs, worth: float) -> Iterator[tuple[PagePool, Sequence[int], ArrayLike]]:
     for pool, pages in runs:
-        pool.cheapen(pages, worth + _WORTH_PER_PAGE * np.arange(len(pages)))
+        yield pool, pages, worth + _WORTH_PER_PAGE * np.arange(len(pages))
         worth += _WORTH_PER_PAGE * len(pages)

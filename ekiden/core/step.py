@@ -78,10 +78,14 @@ class Span(NamedTuple):
     guesses: int = 0
     next_token: int = -1  # after a span that does not sample, for the prediction head
 
+    @property
+    def guessed(self) -> tuple[int, ...]:
+        return tuple(self.tokens[1:]) if self.tokens and self.guesses else ()
+
 
 def kept_draws(span: Span, draws: list[int]) -> list[int]:
     """Of a span's draws, one after each guess and one before them, those that count."""
-    guesses = span.tokens[1:] if span.tokens and span.guesses else ()
+    guesses = span.guessed
     return draws[: 1 + next((at for at, guess in enumerate(guesses) if guess != draws[at]), len(guesses))]
 
 

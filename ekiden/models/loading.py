@@ -1,6 +1,5 @@
 """From a checkpoint to arrays on the devices. A host holds its own shares of one weight at a time."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from ekiden.config.sizes import FP8
 from ekiden.models.checkpoint import Checkpoint
-from ekiden.models.sharding import whole_shape
+from ekiden.models.sharding import total_bytes, whole_shape
 from ekiden.models.split import Split
 from ekiden.models.weight import SCALES_SUFFIX, Tensor, Weight
 from ekiden.models.weights import Model
@@ -30,8 +29,7 @@ _STRIP_ROWS = 32  # NumPy transposes so few rows five times as fast as a whole m
 
 
 def bytes_per_device(model: Model[Weight], split: Split, dtype: str) -> int:
-    arrays = jax.tree.leaves([weight.local(split, dtype) for weight in set(jax.tree.leaves(model))])
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return total_bytes([weight.local(split, dtype) for weight in set(jax.tree.leaves(model))])
 
 
 def load_weights(

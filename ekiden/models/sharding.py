@@ -3,6 +3,7 @@
 An axis of one device adds nothing to a program.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -24,6 +25,11 @@ def whole_shape(local: tuple[int, ...], sharding: NamedSharding) -> tuple[int, .
     devices = sharding.mesh.size
     divided = sharding.shard_shape((devices,) * len(local))
     return tuple(size * devices // part for size, part in zip(local, divided, strict=True))
+
+
+def total_bytes(arrays: object) -> int:
+    """Of a tree of arrays, or of their shapes."""
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def sum_shares(partial: jax.Array, over: str = MESH_AXIS) -> jax.Array:

@@ -34,6 +34,11 @@ class Ops:
     delta_rule: DeltaRule | None
     experts: Experts | None
 
+    @property
+    def plain(self) -> bool:
+        """Whether the model has only attention and dense products."""
+        return not (self.experts or self.delta_rule)
+
 
 def xla_ops(sizes: OpSizes) -> Ops:
     state, experts = sizes.layout.state, sizes.experts

@@ -39,14 +39,15 @@ def build_runner(
     settings, platform = replace(settings, hardware=hardware_of(devices[0])), devices[0].platform
     spec, ranks = read_spec(fetch(settings.model, weights=False)), settings.data_parallel
     split = Split(spec, len(devices) // ranks, ranks, settings.expert_parallel)  # refused before a download
-    layout, limits = engine_sizes(settings, shape_of(spec), platform)
+    model_shape = shape_of(spec)
+    layout, limits = engine_sizes(settings, model_shape, platform)
     checkpoint, dtype = Checkpoint(fetch(settings.model, weights=True)), compute_dtype(settings, platform)
     if settings.speculation == "auto" and spec.prediction_head and MTP_JOIN not in checkpoint:
         progress("the checkpoint lacks the prediction head that config.json declares, so it is not used")
         settings = replace(settings, speculation="ngram")  # transformers drops the head when it saves a model
-        layout, limits = engine_sizes(settings, shape_of(spec), platform)
+        layout, limits = engine_sizes(settings, model_shape, platform)
     storage = find_storage(checkpoint, spec, settings.quantization)
-    storage = replace(storage, mtp=uses_head(settings, shape_of(spec)))
+    storage = replace(storage, mtp=uses_head(settings, model_shape))
     if platform == "cpu" and checkpoint.is_bfloat16:
         storage = replace(storage, expert_dtype="bfloat16")  # the same numbers, widened as they are read
     identity = ModelIdentity(check_and_digest(checkpoint, spec, storage, dtype), spec.vocab_size, layout)

@@ -1,6 +1,5 @@
 """The arrays of the cache on a worker's devices, and the programs that copy pages out of and into them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
 from ekiden.core.layout import CacheLayout
-from ekiden.models.sharding import ALL_AXES, MESH_AXIS, RANK_AXIS, join_shares, sum_shares
+from ekiden.models.sharding import ALL_AXES, MESH_AXIS, RANK_AXIS, join_shares, sum_shares, total_bytes
 from ekiden.models.split import Split
 from ekiden.models.transformer import Cache, Pools
 from ekiden.ops.choice import Ops
@@ -43,11 +42,11 @@ class CachePrograms:
     @property
     def page_bytes(self) -> int:
         """On one device, as is `state_bytes`."""
-        return _bytes(self._local.pools) // self.pages
+        return total_bytes(self._local.pools) // self.pages
 
     @property
     def state_bytes(self) -> int:
-        return _bytes(self._local.states)
+        return total_bytes(self._local.states)
 
     def allocate(self) -> Lowered:
         """() -> cache"""
@@ -130,7 +129,3 @@ class CachePrograms:
         pool: Any = jax.ShapeDtypeStruct(attention.pool_shape(self.pages), attention.pool_dtype)
         states: Any = (rule.state_shapes(self.slots),) * rule.layout.layers if rule else ()
         return Cache((pool,) * self.layout.layers, states)
-
-
-def _bytes(arrays: Any) -> int:
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))

@@ -170,5 +170,4 @@ class Programs:
         return array((limits.max_sequences,)), array(words, "int32", P(RANK_AXIS))
 
     def _on_cpu(self, shape: StepShape) -> cpu_options.Options:
-        plain = not (self.ops.experts or self.ops.delta_rule)
-        return cpu_options.for_step(shape.tokens, self.dtype, plain)
+        return cpu_options.for_step(shape.tokens, self.dtype, self.ops.plain)

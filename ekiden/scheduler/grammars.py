@@ -43,10 +43,6 @@ class Grammars:
             return []
         unmasked, self._unmasked = self._unmasked, []
         return [
-            Constrained(span.slot, s.request, s.tokens[s.prompt_length :], _guesses(span))
+            Constrained(span.slot, s.request, s.tokens[s.prompt_length :], span.guessed)
             for s, span in unmasked
         ]
-
-
-def _guesses(span: Span) -> tuple[int, ...]:
-    return tuple(span.tokens[1:]) if span.tokens and span.guesses else ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ekiden.cache.manager import CacheManager
 from ekiden.cache.pool import PagePool
-from ekiden.cache.tiers import appraise
+from ekiden.cache.tiers import stock
 from ekiden.core.errors import TransferError
 from ekiden.core.messages import Output, Source, Status
 from ekiden.scheduler.sequence import Sequence
@@ -113,9 +113,7 @@ class Pulls:
         elif snapshot and sequence:
             self._take_state(sequence, snapshot, pull, now)
         elif snapshot:
-            pages = snapshot.pool.publish(snapshot.pages, snapshot.names)
-            appraise([(snapshot.pool, pages)], snapshot.worth)
-            snapshot.pool.unpin(pages)
+            stock(snapshot.pool, snapshot.pages, snapshot.names, snapshot.worth)
         if sequence:
             sequence.pulling = False
             self._try_next(sequence, now)

@@ -231,7 +231,7 @@ class Scheduler:
                 self.cache.snapshots.publish(sequence.table, known, lasting=False)
             self.cache.publish(sequence.table, known)  # nothing more is written, so the last page too
         elif known // self._page_size > sequence.table.published:
-            self.cache.publish(sequence.table, known - known % self._page_size)
+            self.cache.publish(sequence.table, self.cache.layout.whole_pages(known))
 
     def _accept(self, sequence: Sequence, tokens: TokenIds, scores: Scores, now: float) -> bool:
         """Whether the sequence goes on."""

@@ -62,8 +62,9 @@ class Bench:
 
     def jit(self, function: Callable[..., Any], tokens: int | None = None) -> Callable[..., Any]:
         """Compiled as a step of so many tokens is. The default is a full one."""
-        plain = not (self.ops.experts or self.ops.delta_rule)
-        options = cpu_options.for_step(tokens or self.limits.max_step_tokens, self.ops.sizes.dtype, plain)
+        options = cpu_options.for_step(
+            tokens or self.limits.max_step_tokens, self.ops.sizes.dtype, self.ops.plain
+        )
         return jax.jit(function, compiler_options=options if self.on_cpu else None)
 
     def memory_bytes_per_s(self) -> float:

@@ -13,7 +13,6 @@ _WORKER_KEYS = {
     "model",
     *ENGINE_KEYS,
     "devices_per_host",
-    "speculation",
     "kv_transfer",
     "transfer_timeout_s",
     "runner",

@@ -8,7 +8,6 @@ A span with guesses has a row for each token. Plain ones are still drawn at once
 Steered ones are drawn in turn, so that penalties count the draws before, and only while the guesses hold.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from jax.stages import Compiled, Lowered
 
 from ekiden.core.request import MAX_TOP_LOGPROBS
 from ekiden.core.step import StepShape
+from ekiden.models.sharding import total_bytes
 from ekiden.ops.guesses import follows_on, last_kept
 from ekiden.ops.logprobs import logprobs
 from ekiden.ops.sampling import sample
@@ -59,10 +59,9 @@ class SamplingPrograms:
     def device_bytes(self, compiler: Compiler, shapes: Sequence[StepShape]) -> int:
         """All that sampling needs on a device."""
         rows = self._rows(shapes)[-1]
-        counts_bytes = math.prod(self._counts.shape) * self._counts.dtype.itemsize
         blocks_bytes = 4 * self.vocab_size * (rows + self._block_rows)  # all may be launched before one ends
         draws = compiler.compile(self.draw_plain, rows), compiler.compile(self.draw_steered)
-        return int(counts_bytes + blocks_bytes) // self._ranks + max(map(working_bytes, draws))
+        return (total_bytes(self._counts) + blocks_bytes) // self._ranks + max(map(working_bytes, draws))
 
     def compile(self, compiler: Compiler, shapes: Sequence[StepShape]) -> SamplingExecutables:
         batches, judged = self._rows(shapes), self._rows(shape for shape in shapes if shape.verifies)
