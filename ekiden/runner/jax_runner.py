@@ -48,7 +48,7 @@ class JaxRunner:
         self._whole = NamedSharding(executables.mesh, P())
         self._by_rank = NamedSharding(executables.mesh, P(RANK_AXIS))
         self._pools, self._states = executables.allocate()
-        self._sampler = Sampler(info, executables.sampling)
+        self._sampler = Sampler(info.limits.max_sequences, info.identity.vocab_size, executables.sampling)
         self._trail = Trail()
         self._head_due: tuple[HeadTurn, PackedStep] | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 
 from ekiden.core.request import token_array
-from ekiden.core.runner import Pending, RunnerInfo
+from ekiden.core.runner import Pending
 from ekiden.core.step import History, Span, StepPlan, StepResult
 from ekiden.runner.sampling.drawing import Drawing, in_blocks
 from ekiden.runner.sampling.packing import Ints
@@ -14,8 +14,8 @@ from ekiden.runner.sampling.slots import Draw, Slots
 
 
 class Sampler:
-    def __init__(self, info: RunnerInfo, executables: SamplingExecutables) -> None:
-        self._slots = Slots(info.limits.max_sequences, info.identity.vocab_size, executables)
+    def __init__(self, slots: int, vocab_size: int, executables: SamplingExecutables) -> None:
+        self._slots = Slots(slots, vocab_size, executables)
         self._ranks = executables.ranks
         self._verifying_sizes = executables.judge.keys()
         self._no_draw = Draw(self._slots.idle, 0)

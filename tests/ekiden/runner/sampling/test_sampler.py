@@ -17,7 +17,6 @@ from ekiden.runner.compiler import Compiler, count_compilations
 from ekiden.runner.lowering import Lowering
 from ekiden.runner.sampling.programs import SamplingPrograms
 from ekiden.runner.sampling.sampler import Sampler
-from tests.support.checksum_runner import checksum_info
 from tests.support.runners import DEVICES
 from tests.support.tpu import tpu_mesh
 
@@ -41,12 +40,11 @@ class Bench:
         shapes = [StepShape(64, SLOTS // ranks), StepShape(VERIFYING_ROWS // ranks, SLOTS // ranks, True)]
         with jax.numpy_rank_promotion("raise"):
             self.executables = programs.compile(Compiler(0, lambda _: None), shapes)
-        info = checksum_info(max_sequences=SLOTS, ranks=ranks)
-        self.info = replace(info, identity=replace(info.identity, vocab_size=VOCAB))
+        self.ranks = ranks
         self.sharding = NamedSharding(mesh, PartitionSpec(axis))
 
     def start(self):
-        self.sampler = Sampler(self.info, self.executables)
+        self.sampler = Sampler(SLOTS, VOCAB, self.executables)
         return self
 
     def submit(self, spans, logits):
@@ -60,9 +58,9 @@ class Bench:
     def verify(self, spans, logits):
         """`logits` are [tokens, vocab] for each span. Rows are side by side in each rank."""
         padded, rows = np.full((VERIFYING_ROWS, VOCAB), np.nan, np.float32), []
-        free = list(range(0, VERIFYING_ROWS, VERIFYING_ROWS // self.info.limits.ranks))
+        free = list(range(0, VERIFYING_ROWS, VERIFYING_ROWS // self.ranks))
         for one, own in zip(spans, logits, strict=True):
-            rank = one.slot // self.info.limits.rank_sequences
+            rank = one.slot * self.ranks // SLOTS
             rows.append(free[rank])
             free[rank] += one.length
             padded[rows[-1] : free[rank]] = own
