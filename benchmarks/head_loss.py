@@ -10,7 +10,6 @@ import json
 import os
 import secrets
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -24,9 +23,8 @@ import httpx
 import psutil
 import yaml
 
-from benchmarks.harness import HOST, Server, describe_machine, free_port, time_stream
+from benchmarks.harness import EKIDEN, HOST, Server, describe_machine, free_port, time_stream
 
-EKIDEN = Path(sysconfig.get_path("scripts"), "ekiden")
 # As `ray.cluster_utils` starts a node. `ray start` joins no cluster that is kept on loopback.
 NODE = """
 import json, pathlib, signal, sys

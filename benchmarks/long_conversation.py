@@ -15,7 +15,6 @@ import argparse
 import json
 import statistics
 import subprocess
-import sys
 import sysconfig
 import tempfile
 import time
@@ -30,11 +29,10 @@ import psutil
 import yaml
 from transformers import AutoTokenizer
 
-from benchmarks.harness import HOST, Server, describe_machine, free_port, running
+from benchmarks.harness import EKIDEN, HOST, Server, describe_machine, free_port, running
 from ekiden.models.source import fetch
 from tests.support.templates import TEMPLATES
 
-EKIDEN = str(Path(sys.executable).with_name("ekiden"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 100_000
 FOLLOW_UPS = 40

@@ -2,7 +2,6 @@
 
 import asyncio
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from ekiden.worker.options import Coordinator, HostAddress, HostIndex
 from ekidenctl.bench.command import bench
 from ekidenctl.check.command import check
 from ekidenctl.drain import drain
+from ekidenctl.options import ConfigFile
 from ekidenctl.sim.command import plan, simulate
 from ekidenctl.status.command import status
 
@@ -22,7 +22,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A YAML config.")]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The port to listen on.")]
 
 

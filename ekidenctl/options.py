@@ -1,4 +1,4 @@
-"""The options of the commands that replay a workload. Nothing slow to import belongs here."""
+"""The options that several commands have. Nothing slow to import belongs here."""
 
 import math
 from enum import StrEnum
@@ -32,6 +32,7 @@ def positive(value: float | None) -> float | None:
     return value
 
 
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A YAML config.")]
 TracePath = Annotated[
     Path | None,
     typer.Option("--trace", help="A Weka, Mooncake or Azure trace: a file, a folder or a tar archive."),

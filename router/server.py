@@ -35,7 +35,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve_router(
-    live: LiveConfig, discover: Callable[[], Awaitable[set[str]]], stopping: asyncio.Event | None = None
+    live: LiveConfig, discover: Callable[[], Awaitable[set[str]]], stopping: asyncio.Event
 ) -> None:
     """Serve until cancelled, or until `stopping` is set and the open requests have ended.
 
@@ -59,7 +59,7 @@ async def serve_router(
             chores = (cluster.run(discover), _apply_edits(live, cluster, service), _announce(config, cluster))
             others = [tasks.create_task(chore) for chore in chores]
             try:
-                await (stopping or asyncio.Event()).wait()
+                await stopping.wait()
                 await service.wind_down()
             finally:  # on Ctrl-C too, clients get an error rather than a dead connection
                 service.cut_off()

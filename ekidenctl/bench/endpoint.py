@@ -8,11 +8,11 @@ from typing import Self
 
 import aiohttp
 import orjson
-from yarl import URL
 
 from ekiden.core.errors import EkidenError
 from ekiden.core.request import Tokens
-from ekidenctl.bench.stream import EventReader, StreamError, Usage, error_message
+from ekidenctl.bench.stream import EventReader, StreamError, Usage
+from ekidenctl.client import base_url, error_message
 from ekidenctl.load.replay import Call
 
 _CONNECT_TIMEOUT_S = 10
@@ -132,19 +132,6 @@ class Endpoint:
     def _rejection(self, status: int, message: str) -> EkidenError:
         advice = _LENGTH_ADVICE if status == 400 and "context" in message.lower() else _FATAL[status]
         return EkidenError(f"{self.url} answered {status}: {message}\n{advice}")
-
-
-def base_url(text: str) -> URL:
-    """People give the server, OpenAI's base URL, or the route itself."""
-    with suppress(ValueError):
-        url = URL(text.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1"))
-        if url.user or url.password:
-            raise EkidenError(
-                "--url cannot hold a user name or a password. Keys have an option of their own."
-            )
-        if url.scheme in ("http", "https") and url.host:
-            return url
-    raise EkidenError(f"--url must look like http://127.0.0.1:8000, but is {text!r}.")
 
 
 def _retry_after_s(header: str) -> float:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import orjson
 
+from ekidenctl.client import error_message
+
 _MAX_LINE_BYTES = 1 << 20
 
 
@@ -53,12 +55,3 @@ class EventReader:
             self.finished = True
             return True  # the last tokens may have no text
         return bool(choices[0]["text"])
-
-
-def error_message(body: bytes) -> str:
-    """OpenAI's `error.message`, or else the start of the body. It is safe to print."""
-    try:
-        message = str(orjson.loads(body)["error"]["message"])
-    except (ValueError, TypeError, LookupError):
-        message = body.decode(errors="replace")
-    return "".join(filter(str.isprintable, " ".join(message[:400].split())))

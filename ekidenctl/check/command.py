@@ -1,18 +1,11 @@
 """The command's options. What is slow to import waits until it runs, so that `--help` is quick."""
 
 import json
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from ekidenctl.options import Json
+from ekidenctl.options import ConfigFile, Json
 
 
-def check(
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML config.")] = None,
-    as_json: Json = False,
-) -> None:
+def check(config: ConfigFile = None, as_json: Json = False) -> None:
     """Check each kernel on this host's chips, at the model's shapes, and measure a hardware profile."""
     from ekiden.config.load import load_config
     from ekidenctl.check.report import make_report

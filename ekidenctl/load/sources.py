@@ -27,8 +27,7 @@ class _Budget:
     def spend(self, name: str, size_bytes: int) -> None:
         self._files += 1
         self._bytes += size_bytes
-        if size_bytes > MAX_FILE_BYTES:
-            raise EkidenError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a trace's file.")
+        _check_size(name, size_bytes)
         if self._files > MAX_FILES or self._bytes > MAX_TOTAL_BYTES:
             limits = f"{MAX_FILES:,} files or {MAX_TOTAL_BYTES >> 30} GiB"
             raise EkidenError(f"{self._path} is over the limit of {limits} for a trace.")
@@ -73,10 +72,14 @@ def _read_archive(path: Path, budget: _Budget) -> Iterator[tuple[str, str]]:
         raise EkidenError(f"{path} is not a tar archive, or is damaged or cut short.") from None
 
 
+def _check_size(name: str, size_bytes: int) -> None:
+    if size_bytes > MAX_FILE_BYTES:
+        raise EkidenError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a trace's file.")
+
+
 def _read(name: str, stream: IO[bytes]) -> tuple[str, str]:
     data = stream.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:  # a pipe has no size to check beforehand
-        raise EkidenError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a trace's file.")
+    _check_size(name, len(data))  # a pipe has no size to check beforehand
     try:
         return name, data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -7,8 +7,7 @@ import aiohttp
 import orjson
 
 from ekiden.core.errors import EkidenError
-from ekidenctl.bench.endpoint import base_url
-from ekidenctl.bench.stream import error_message
+from ekidenctl.client import base_url, error_message
 
 _TIMEOUT_S = 10
 
