@@ -20,6 +20,12 @@ class Targets:
     def of(cls, slo: Slo) -> Self:
         return cls((slo.ttft_ms or math.inf) / 1000, (slo.tpot_ms or math.inf) / 1000)
 
+    def miss(self, ttft_s: float, tpot_s: float) -> Literal["slow_ttft", "slow_tpot"] | None:
+        """The first target that a reply with these times misses."""
+        if ttft_s > self.ttft_s:
+            return "slow_ttft"
+        return "slow_tpot" if tpot_s > self.tpot_s else None
+
 
 @dataclass(frozen=True, slots=True)
 class Job:

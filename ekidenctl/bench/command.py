@@ -51,9 +51,10 @@ def bench(
     from ekidenctl.bench.endpoint import Endpoint
     from ekidenctl.bench.prompts import TextPrompts, id_prompt
     from ekidenctl.bench.run import Bench
-    from ekidenctl.load.recorder import Targets, Window
+    from ekidenctl.load.recorder import Window
     from ekidenctl.load.replay import ReplaySettings
     from ekidenctl.load.workload import open_workload
+    from router.generation import Targets
 
     if (prompt_format is PromptFormat.text) != (tokenizer is not None):
         raise EkidenError("--prompt-format text and --tokenizer go together.")

@@ -14,12 +14,13 @@ from ekiden.core.errors import EkidenError
 from ekidenctl.bench.driver import Driver
 from ekidenctl.bench.endpoint import Endpoint, Refusal
 from ekidenctl.bench.stream import StreamError
-from ekidenctl.load.recorder import Recorder, Targets, Window
+from ekidenctl.load.recorder import Recorder, Window
 from ekidenctl.load.render import print_report
 from ekidenctl.load.replay import Call, Replay, ReplaySettings
 from ekidenctl.load.report import summarise
 from ekidenctl.load.script import Shape
 from ekidenctl.load.workload import Workload
+from router.generation import Targets
 
 _PROBE_TIMEOUT_S = 120
 _INTERRUPTED = 130

@@ -5,14 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ekidenctl.load.replay import Call
+from router.generation import Targets
 
 GAP_BINS_PER_S = 10_000
-
-
-@dataclass(frozen=True, slots=True)
-class Targets:
-    ttft_s: float
-    tpot_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +58,7 @@ class Record:
         return (self.last_token_s - self.first_token_s) / max(1, self.output_tokens - 1)
 
     def attains(self, targets: Targets) -> bool:
-        return self.outcome == "finished" and self.ttft_s <= targets.ttft_s and self.tpot_s <= targets.tpot_s
+        return self.outcome == "finished" and not targets.miss(self.ttft_s, self.tpot_s)
 
 
 class Recorder:

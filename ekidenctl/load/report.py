@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from ekidenctl.load.recorder import GAP_BINS_PER_S, Record, Recorder, Targets
+from ekidenctl.load.recorder import GAP_BINS_PER_S, Record, Recorder
+from router.figures import percentile_ms, share
+from router.generation import Targets
 
 _LARGE_SHARE = 0.05
+_percentile_ms = partial(percentile_ms, digits=3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +74,7 @@ def summarise(
     tpots_s = [record.tpot_s for record in records if record.output_tokens > 1]
 
     def attainment(among: Sequence[Record]) -> float | None:
-        return _share(sum(record.attains(targets) for record in among), len(among))
+        return share(sum(record.attains(targets) for record in among), len(among))
 
     return Report(
         load=load,
@@ -80,14 +84,14 @@ def summarise(
         tpot_target_ms=targets.tpot_s * 1000,
         attainment=attainment(records),
         admitted_attainment=attainment([record for record in records if not record.refusals]),
-        large_prefills_served=_share(sum(record.outcome == "finished" for record in large), len(large)),
+        large_prefills_served=share(sum(record.outcome == "finished" for record in large), len(large)),
         large_prefills_attained=attainment(large),
         tokens_per_s_per_chip=_tokens(recorder.served) * per_s / chips,
         output_tokens_per_s_per_chip=sum(record.output_tokens for record in recorder.served) * per_s / chips,
         tokens_per_s_within_targets=_tokens(each for each in recorder.served if each.attains(targets))
         * per_s,
-        cache_hit_rate=_share(sum(cached), prompt_tokens) if cached else None,
-        ideal_cache_hit_rate=_share(sum(record.reusable_tokens for record in finished), prompt_tokens),
+        cache_hit_rate=share(sum(cached), prompt_tokens) if cached else None,
+        ideal_cache_hit_rate=share(sum(record.reusable_tokens for record in finished), prompt_tokens),
         ttft_p50_ms=_percentile_ms(Counter(ttfts_s), 50),
         ttft_p99_ms=_percentile_ms(Counter(ttfts_s), 99),
         tpot_p50_ms=_percentile_ms(Counter(tpots_s), 50),
@@ -111,17 +115,3 @@ def _largest_prefills(records: Sequence[Record]) -> list[Record]:
 
 def _tokens(records: Iterable[Record]) -> int:
     return sum(record.prompt_tokens + record.output_tokens for record in records)
-
-
-def _share(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
-
-
-def _percentile_ms(counts: Mapping[float, int], percent: int) -> float | None:
-    """The least value that this many percent of the values do not exceed."""
-    rank = sum(counts.values()) * percent / 100
-    for value_s in sorted(counts):
-        rank -= counts[value_s]
-        if rank <= 0:
-            return round(value_s * 1000, 3)
-    return None

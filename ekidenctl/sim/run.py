@@ -11,7 +11,7 @@ from typing import Self
 from ekiden.config.schema import Config, Slo
 from ekiden.core.errors import EkidenError
 from ekiden.core.request import Sampling
-from ekidenctl.load.recorder import Record, Recorder, Targets, Window
+from ekidenctl.load.recorder import Record, Recorder, Window
 from ekidenctl.load.replay import Arrival, Call, ReplaySettings
 from ekidenctl.load.report import Report, summarise
 from ekidenctl.load.swing import Swing, SwungAgents, SwungRate
@@ -20,8 +20,7 @@ from ekidenctl.options import DEFAULT_TPOT_MS
 from ekidenctl.sim.baselines import RULES, BaselinePolicy
 from ekidenctl.sim.cluster import SimCluster
 from ekidenctl.sim.worker import STOP_TOKEN
-from router import generation
-from router.generation import Job, JobError, Progress
+from router.generation import Job, JobError, Progress, Targets
 from router.policy.fleet import Fleet
 from router.policy.placement import SloPolicy
 from router.policy.route import Policy
@@ -52,10 +51,7 @@ class Scenario:
             ttft_ms=ttft_ms or config.slo.ttft_ms or workload.ttft_s * 1000,
             tpot_ms=tpot_ms or config.slo.tpot_ms or DEFAULT_TPOT_MS,
         )
-        targets = generation.Targets.of(slo)
-        return cls(
-            config.model_copy(update={"slo": slo}), workload, Targets(targets.ttft_s, targets.tpot_s), window
-        )
+        return cls(config.model_copy(update={"slo": slo}), workload, Targets.of(slo), window)
 
     def with_fixed_chips(self) -> Self:
         """For a search: capacity is that of a given fleet. Workers that can change role still do."""
@@ -91,7 +87,7 @@ class Run:
         self.chips_by_second: list[float] = []  # of the window
         self.recorder = Recorder(scenario.window)
         own = scenario.policy == OWN_POLICY
-        self._targets = generation.Targets.of(scenario.config.slo) if own else generation.Targets()
+        self._targets = Targets.of(scenario.config.slo) if own else Targets()
         self._origin_s = 0.0
 
     def finish(self, progress: Callable[[float], object] = lambda _: None) -> Report:
@@ -130,7 +126,7 @@ class Run:
             nonlocal running
             if calls:
                 running += 1
-                self.cluster.submit(self._job(calls.pop(), _WARM_UP_REPLY_TOKENS, generation.Targets()), hear)
+                self.cluster.submit(self._job(calls.pop(), _WARM_UP_REPLY_TOKENS, Targets()), hear)
 
         def hear(news: Progress | JobError, _: float) -> None:
             nonlocal running
@@ -158,7 +154,7 @@ class Run:
             self._job(call, call.output_tokens, self._targets), partial(self._hear, call, record)
         )
 
-    def _job(self, call: Call, output_tokens: int, targets: generation.Targets) -> Job:
+    def _job(self, call: Call, output_tokens: int, targets: Targets) -> Job:
         room = self.cluster.max_context - call.prompt_tokens
         true_end = Sampling(seed=call.prompt_tokens + min(room, output_tokens))
         return Job(call.prompt(), room, true_end, frozenset({STOP_TOKEN}), "", targets)

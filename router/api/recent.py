@@ -8,6 +8,7 @@ from time import monotonic
 
 from router.api.record import RESULTS, Record
 from router.api.reply import TIERS
+from router.figures import percentile_ms, share
 
 _SLOT_S = 5
 _SUMMARY_SLOTS = 12
@@ -18,8 +19,8 @@ _BINS_PER_E = 50  # so a percentile is right to 1%
 @dataclass(slots=True)
 class _Slot:
     counts: Counter[str] = field(default_factory=Counter)
-    ttft_bins: Counter[int] = field(default_factory=Counter)
-    tpot_bins: Counter[int] = field(default_factory=Counter)
+    ttft_bins: Counter[float] = field(default_factory=Counter)
+    tpot_bins: Counter[float] = field(default_factory=Counter)
 
 
 class Recent:
@@ -44,7 +45,7 @@ class Recent:
             slot.counts[result] += 1
         for bins, seconds in ((slot.ttft_bins, record.ttft_s), (slot.tpot_bins, record.tpot_s)):
             if seconds:
-                bins[round(math.log(seconds) * _BINS_PER_E)] += 1
+                bins[math.exp(round(math.log(seconds) * _BINS_PER_E) / _BINS_PER_E)] += 1
 
     def summary(self) -> dict[str, object]:
         """Of the last minute."""
@@ -60,13 +61,13 @@ class Recent:
             "input_tokens_per_s": counts["prompt_tokens"] / span_s,
             "output_tokens_per_s": counts["completion_tokens"] / span_s,
             "results": _results(counts),
-            "attainment": _share(counts["met"], sum(_results(counts).values())),
-            "cache_hit_rate": _share(sum(counts[tier] for tier in TIERS), counts["prompt_tokens"]),
-            "cache_hit_rate_by_tier": {tier: _share(counts[tier], counts["prompt_tokens"]) for tier in TIERS},
-            "ttft_p50_ms": _percentile_ms(whole.ttft_bins, 0.5),
-            "ttft_p99_ms": _percentile_ms(whole.ttft_bins, 0.99),
-            "tpot_p50_ms": _percentile_ms(whole.tpot_bins, 0.5),
-            "tpot_p99_ms": _percentile_ms(whole.tpot_bins, 0.99),
+            "attainment": share(counts["met"], sum(_results(counts).values())),
+            "cache_hit_rate": share(sum(counts[tier] for tier in TIERS), counts["prompt_tokens"]),
+            "cache_hit_rate_by_tier": {tier: share(counts[tier], counts["prompt_tokens"]) for tier in TIERS},
+            "ttft_p50_ms": percentile_ms(whole.ttft_bins, 50, digits=1),
+            "ttft_p99_ms": percentile_ms(whole.ttft_bins, 99, digits=1),
+            "tpot_p50_ms": percentile_ms(whole.tpot_bins, 50, digits=1),
+            "tpot_p99_ms": percentile_ms(whole.tpot_bins, 99, digits=1),
         }
 
     def history(self) -> list[dict[str, int]]:
@@ -81,16 +82,3 @@ class Recent:
 
 def _results(counts: Counter[str]) -> dict[str, int]:
     return {result: counts[result] for result in RESULTS}
-
-
-def _share(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
-
-
-def _percentile_ms(bins: Counter[int], share: float) -> float | None:
-    left = share * bins.total()
-    for number in sorted(bins):
-        left -= bins[number]
-        if left <= 0:
-            return round(1000 * math.exp(number / _BINS_PER_E), 1)
-    return None

@@ -45,11 +45,8 @@ class Record:
             return "failed"
         if self.outcome not in ("ok", "cancelled"):
             return None
-        if (self.total_s if self.ttft_s is None else self.ttft_s) > self.targets.ttft_s:
-            return "slow_ttft"
-        if (self.tpot_s or 0) > self.targets.tpot_s:
-            return "slow_tpot"
-        return "met" if self.outcome == "ok" else None
+        miss = self.targets.miss(self.total_s if self.ttft_s is None else self.ttft_s, self.tpot_s or 0)
+        return miss or ("met" if self.outcome == "ok" else None)
 
     def stages_s(self) -> dict[str, float | None]:
         """In order. A stage that did not end is None."""

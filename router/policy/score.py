@@ -14,10 +14,9 @@ class Score:
         self._taken_s = 0.0
 
     def note_finished(self, flight: Flight, now: float) -> None:
-        targets = flight.job.targets
         tpot_s = (now - flight.first_token_s) / max(1, flight.generated - 1)
-        met = flight.first_token_s - flight.arrived_s <= targets.ttft_s and tpot_s <= targets.tpot_s
-        self._count(flight, Tally(met=1) if met else Tally(missed=1))
+        miss = flight.job.targets.miss(flight.first_token_s - flight.arrived_s, tpot_s)
+        self._count(flight, Tally(missed=1) if miss else Tally(met=1))
 
     def note_refused(self, flight: Flight) -> None:
         self._count(flight, Tally(missed=1))

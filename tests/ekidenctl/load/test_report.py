@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ekidenctl.load.recorder import Recorder, Targets, Window
+from ekidenctl.load.recorder import Recorder, Window
 from ekidenctl.load.render import print_report
 from ekidenctl.load.report import summarise
+from router.generation import Targets
 
 
 class Run:
