@@ -11,9 +11,9 @@ from ekiden.config.schema import Config
 from ekiden.config.topology import Group, Member
 from ekiden.core.runner import Runner
 from ekiden.core.settings import RoleName
+from ekiden.multihost.agreement import require_same
 from ekiden.multihost.lockstep import Leader, Share
 from ekiden.multihost.post import Post
-from ekiden.multihost.runtime import require_same
 from ekiden.runner.build import build_runner
 from ekiden.scheduler.role import Role, roles_for, shapes_for
 

@@ -1,11 +1,10 @@
-"""Joining a `jax.distributed` runtime, and comparing notes with its other hosts during start-up."""
+"""Joining a `jax.distributed` runtime."""
 
 import socket
-from collections.abc import Iterable
 
 import jax
 
-# JAX has no public way to choose the address that CPU collectives listen on, nor to use its own store.
+# JAX has no public way to choose the address that CPU collectives listen on.
 from jax._src import distributed, xla_bridge
 from jax.extend.backend import register_backend_factory
 from jaxlib import _jax
@@ -17,7 +16,6 @@ from ekiden.runner.devices import claim_devices
 
 _JOIN_TIMEOUT_S = 600
 _HEARTBEAT_TIMEOUT_S = 15  # a backstop: once the post is open, it notices a lost host sooner
-_SHARE_TIMEOUT_MS = 24 * 3600 * 1000  # another host may be loading weights, and if it dies we are told
 
 
 def join_runtime(
@@ -49,26 +47,6 @@ def join_runtime(
             f"{group.name} needs {group.devices_per_host} devices a host, but one has {fewest}."
         )
     return [device for devices in hosts for device in devices[: group.devices_per_host]]
-
-
-def share(topic: str, value: str = "", hosts: Iterable[int] | None = None) -> list[str]:
-    """What each host has to say on a topic. It waits for them all, so it is also a barrier."""
-    store = distributed.global_state.client
-    assert store is not None
-    store.key_value_set(f"ekiden/{topic}/{jax.process_index()}", f"={value}")
-    return [
-        store.blocking_key_value_get(f"ekiden/{topic}/{host}", _SHARE_TIMEOUT_MS)[1:]
-        for host in hosts or range(jax.process_count())
-    ]
-
-
-def require_same(what: str, facts: dict[str, object], hosts: Iterable[int] | None = None) -> None:
-    """Hosts that differ would run different programs, and hang or give wrong tokens."""
-    told = share(what, "\n".join(f"{name} = {value!r}" for name, value in facts.items()), hosts)
-    for other in told[1:]:
-        for one, another in zip(told[0].splitlines(), other.splitlines(), strict=False):
-            if one != another:
-                raise EkidenError(f"The hosts disagree on {what}: one has {one}, and another {another}.")
 
 
 def _check_can_listen(address: str) -> None:

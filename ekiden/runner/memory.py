@@ -9,7 +9,7 @@ import jax
 import psutil
 
 from ekiden.core.errors import EkidenError
-from ekiden.multihost.runtime import share
+from ekiden.multihost.agreement import share
 
 GIB = 1 << 30
 _USABLE_SHARE = 0.95  # the rest is for the programs' code, and for fragmentation

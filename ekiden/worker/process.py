@@ -14,9 +14,10 @@ from ekiden.config.topology import Group, Member
 from ekiden.console import settle_garbage_collector
 from ekiden.core.settings import RoleName
 from ekiden.cost.model import Links
+from ekiden.multihost.agreement import require_same, share
 from ekiden.multihost.host import Host
 from ekiden.multihost.post import Post
-from ekiden.multihost.runtime import join_runtime, require_same, share
+from ekiden.multihost.runtime import join_runtime
 from ekiden.rpc.channels import secure
 from ekiden.rpc.draining import drain_workers
 from ekiden.runner.devices import claim_devices, hardware_of

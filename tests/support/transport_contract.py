@@ -24,7 +24,7 @@ from ekiden.config.topology import Group, Member
 from ekiden.core.errors import TransferError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.messages import Source
-from ekiden.multihost.runtime import share
+from ekiden.multihost.agreement import share
 from ekiden.rpc.channels import open_server
 from ekiden.runner.compiler import count_compilations
 from ekiden.worker.process import Site, open_host

@@ -13,7 +13,8 @@ HOST = """
 import sys
 from ekiden.config.topology import Group, Member
 from ekiden.core.errors import EkidenError
-from ekiden.multihost.runtime import join_runtime, require_same
+from ekiden.multihost.agreement import require_same
+from ekiden.multihost.runtime import join_runtime
 from ekiden.runner.memory import free_device_bytes, host_limit_bytes
 
 index, coordinator = int(sys.argv[1]), sys.argv[2]
