@@ -28,9 +28,9 @@ STREAMS, ROUNDS, STEPS = (1, 16), 5, 20
 OPTIONS = {
     "Greedy": Sampling(),
     "A temperature": Sampling(1),
-    "With `top_p` 0.9": Sampling(1, top_p=0.9),
-    "With `top_k` 50": Sampling(1, top_k=50),
-    "With `top_p`, `top_k` and `min_p`": Sampling(1, top_p=0.9, top_k=50, min_p=0.01),
+    "A temperature and `top_p` 0.9": Sampling(1, top_p=0.9),
+    "A temperature and `top_k` 50": Sampling(1, top_k=50),
+    "A temperature, `top_p`, `top_k` and `min_p`": Sampling(1, top_p=0.9, top_k=50, min_p=0.01),
     "Greedy, with penalties": Sampling(presence_penalty=0.5, frequency_penalty=0.5, repetition_penalty=1.1),
     "Greedy, with 30 biases": Sampling(logit_bias=tuple((token, 1.0) for token in range(30))),
     "Greedy, with 20 `top_logprobs`": Sampling(top_logprobs=20),

@@ -48,14 +48,14 @@ class CacheManager:
         if not fits:
             pool.unpin(hits)
             return Reservation.NO_ROOM
-        table.pages.extend(hits + pool.allocate(fresh))
+        table.pages = array("i", hits + pool.allocate(fresh))
         table.published = len(hits)
         return Reservation.MADE
 
     def grow(self, table: PageTable, length: int) -> bool:
         missing = self.layout.pages_for(length) - len(table.pages)
         if 0 < missing <= table.pool.available:
-            table.pages.extend(table.pool.allocate(missing))
+            table.pages = table.pages + array("i", table.pool.allocate(missing))
             return True
         return missing <= 0
 
@@ -88,7 +88,7 @@ class CacheManager:
             if hashes := table.hashes(table.published, end):
                 places = slice(table.published, table.published + len(hashes))
                 kept = table.pool.publish(table.pages[places], hashes, lasting=end == whole)
-                table.pages[places] = array("i", kept)
+                table.pages = table.pages[: places.start] + array("i", kept) + table.pages[places.stop :]
                 table.published = places.stop
                 table.promised.difference_update(hashes)
         if not table.promised:
@@ -100,7 +100,7 @@ class CacheManager:
             self.snapshots.release(table)
         appraise([(table.pool, table.pages)], table.worth)
         table.pool.unpin(table.pages)
-        del table.pages[:]
+        table.pages = array("i")
         table.published = 0
 
     def _is_promised(self, page_hash: bytes, to: PageTable) -> bool:

@@ -18,7 +18,7 @@ class PageTable:
         self._seed = seed
         self._hashes = list(hashes)[: len(tokens) // page_size]  # of full pages only
         self._page_size = page_size
-        self.pages = array("i")
+        self.pages = array("i")  # plans share it, so it is replaced and never changed
         self.published = 0  # the first this many pages have their names
         self.worth = 0.0  # what its pages are appraised at; the least is evicted first
         self.promised: set[bytes] = set()

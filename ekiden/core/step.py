@@ -8,6 +8,10 @@ from ekiden.core.request import Logprobs, Sampling, Tokens
 
 MAX_MIDWAYS = 4
 
+# What a draw gives in place of a token.
+NOT_FINITE = -1  # the model's logits were not
+NONE_ALLOWED = -2  # by its mask
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -55,8 +59,12 @@ class Midway(NamedTuple):
     pages: Sequence[int]
 
 
-class Span(NamedTuple):
-    """One sequence's part of a step: compute the KV of positions `start` to `start + length`."""
+@dataclass(slots=True)
+class Span:
+    """One sequence's part of a step: compute the KV of positions `start` to `start + length`.
+
+    Nothing changes it once it is in a plan. It is not frozen only because a step makes hundreds.
+    """
 
     slot: int  # the sequence's own row of device-side state, below `max_sequences`
     start: int
@@ -89,13 +97,21 @@ def kept_draws(span: Span, draws: list[int]) -> list[int]:
     return draws[: 1 + next((at for at, guess in enumerate(guesses) if guess != draws[at]), len(guesses))]
 
 
+def by_rank(spans: Sequence[Span], limits: Limits) -> Sequence[Sequence[Span]]:
+    if limits.ranks == 1:
+        return [spans]
+    ranks: list[list[Span]] = [[] for _ in range(limits.ranks)]
+    slots = limits.rank_sequences
+    for span in spans:
+        ranks[span.slot // slots].append(span)
+    return ranks
+
+
 def smallest_shape(shapes: Sequence[StepShape], limits: Limits, spans: Sequence[Span]) -> StepShape:
     """The one that a plan is padded to. `shapes` are in order."""
-    tokens, sequences, slots = [0] * limits.ranks, [0] * limits.ranks, limits.rank_sequences
-    for span in spans:
-        tokens[span.slot // slots] += span.length
-        sequences[span.slot // slots] += 1
-    verifies = any(span.guesses for span in spans)
+    ranks = by_rank(spans, limits)
+    tokens, sequences = [sum([span.length for span in own]) for own in ranks], list(map(len, ranks))
+    verifies = tokens != sequences and any(span.guesses for span in spans)
     for shape in shapes:
         holds = (
             max(tokens) <= shape.tokens and max(sequences) <= shape.sequences and shape.verifies == verifies
@@ -127,7 +143,7 @@ class StepPlan:
 @dataclass(frozen=True, slots=True)
 class StepResult:
     # For each span, a token per step and per right guess, or none if it does not sample.
-    # A negative token says that the logits were not finite.
+    # A negative one is `NOT_FINITE` or `NONE_ALLOWED`.
     tokens: Sequence[Sequence[int]]
     # By the index of each span that asks for them, one for each of its tokens.
     logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_GROUP = 128
+from ekiden.ops.sampling import in_groups
 
 
 def logprobs(logits: jax.Array, tokens: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -17,10 +17,9 @@ def logprobs(logits: jax.Array, tokens: jax.Array, k: int) -> tuple[jax.Array, j
 
 def _likeliest(logits: jax.Array, k: int) -> jax.Array:
     """They lie in the k groups with the largest maxima, so the vocabulary need not be sorted."""
-    rows, size = logits.shape
-    padded = jnp.pad(logits, ((0, 0), (0, -size % _GROUP)), constant_values=-jnp.inf)
-    groups = padded.reshape(rows, -1, _GROUP)
-    best = lax.top_k(groups.max(axis=2), min(k, groups.shape[1]))[1]
+    groups = in_groups(logits)
+    rows, count, size = groups.shape
+    best = lax.top_k(groups.max(axis=2), min(k, count))[1]
     candidates = jnp.take_along_axis(groups, best[:, :, None], axis=1, mode="clip")
-    group, offset = jnp.divmod(lax.top_k(candidates.reshape(rows, -1), k)[1], _GROUP)
-    return jnp.take_along_axis(best, group, axis=1, mode="clip") * _GROUP + offset
+    group, offset = jnp.divmod(lax.top_k(candidates.reshape(rows, -1), k)[1], size)
+    return jnp.take_along_axis(best, group, axis=1, mode="clip") * size + offset

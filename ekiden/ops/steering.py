@@ -38,9 +38,14 @@ def steer(
     masks:  [vocab / 32] int32
     """
     logits = _penalise(_add_biases(logits, biases, steering.biases), counts, steering)
-    bits = (masks[:, :, None] >> jnp.arange(32)[None, None]) & 1
-    forbidden = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 0
-    return jnp.where(forbidden & (steering.constrained[:, None] > 0), -jnp.inf, logits)
+
+    def masked() -> jax.Array:
+        bits = (masks[:, :, None] >> jnp.arange(32)[None, None]) & 1
+        forbidden = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 0
+        return jnp.where(forbidden & (steering.constrained[:, None] > 0), -jnp.inf, logits)
+
+    steered: jax.Array = lax.cond(steering.constrained.any(), masked, lambda: logits)
+    return steered
 
 
 def count_history(tokens: NDArray[np.int32], prompt_length: int, vocab_size: int) -> NDArray[np.uint16]:

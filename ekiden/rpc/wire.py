@@ -80,7 +80,7 @@ def decode_hello(hello: pb.Hello) -> Hello:
 
 
 def encode_report(report: Report) -> pb.News:
-    return pb.News(
+    news = pb.News(
         report=pb.Report(
             number=report.number,
             commands_seen=report.commands_seen,
@@ -88,7 +88,6 @@ def encode_report(report: Report) -> pb.News:
             role=report.role,
             costs=pb.StepCosts(**report.costs._asdict()),
             prefill_busy_s=report.prefill_busy_s,
-            outputs=_encode_outputs(report.outputs),
             device=map(_encode_changes, report.device),
             host=_encode_changes(report.host),
             compilations=report.compilations,
@@ -97,6 +96,9 @@ def encode_report(report: Report) -> pb.News:
             tally=pb.Tally(met=report.tally.met, missed=report.tally.missed),
         )
     )
+    if report.outputs:
+        _fill_outputs(news.report.outputs, report.outputs)
+    return news
 
 
 def decode_report(report: pb.Report) -> Report:
@@ -131,23 +133,17 @@ def decode_sampling(message: pb.Sampling) -> Sampling:
     )
 
 
-def _encode_outputs(outputs: Sequence[Output]) -> pb.Outputs | None:
-    if not outputs:
-        return None
+def _fill_outputs(columns: pb.Outputs, outputs: Sequence[Output]) -> None:
+    """In place, since a message is copied once for each that it is put into."""
     ids, tokens, statuses, cached_tokens, errors, logprobs = zip(*outputs, strict=True)
-    extras = {
-        row: pb.Extras(error=errors[row], logprobs=[pb.Logprobs(**one._asdict()) for one in logprobs[row]])
-        for column in (errors, logprobs)
-        for row in compress(count(), column)
-    }
-    return pb.Outputs(
-        ids=ids,
-        lengths=list(map(len, tokens)),
-        tokens=list(chain.from_iterable(tokens)),
-        statuses=bytes(statuses),
-        cached_tokens=cached_tokens,
-        extras=extras,
-    )
+    columns.ids.extend(ids)
+    columns.lengths.extend(list(map(len, tokens)))
+    columns.tokens.extend(list(chain.from_iterable(tokens)))
+    columns.statuses = bytes(statuses)
+    columns.cached_tokens.extend(cached_tokens)
+    for row in {*compress(count(), errors), *compress(count(), logprobs)}:
+        columns.extras[row].error = errors[row]
+        columns.extras[row].logprobs.extend(pb.Logprobs(**one._asdict()) for one in logprobs[row])
 
 
 def _decode_outputs(columns: pb.Outputs) -> list[Output]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ekiden.core.runner import Pending, RunnerInfo
-from ekiden.core.step import StepPlan, StepResult, StepShape
+from ekiden.core.step import StepPlan, StepResult, StepShape, by_rank
 from ekiden.runner.packing import Ints, check_ids
 
 
@@ -22,12 +22,9 @@ class HeadTurn:
         self.orders: Ints = np.zeros((limits.ranks, shape.sequences + 1), np.int32)
         self.orders[:, -1] = plan.head_guesses
         self.guesses: jax.Array | None = None
-        self._columns, counts = [], [0] * limits.ranks
-        for span in plan.spans:
-            rank = span.slot // limits.rank_sequences
-            self.orders[rank, counts[rank]] = ~span.slot if span.sampling else span.next_token
-            self._columns.append(rank * shape.sequences + counts[rank])
-            counts[rank] += 1
+        self._ranks, self._rank_columns = by_rank(plan.spans, limits), shape.sequences
+        for orders, spans in zip(self.orders, self._ranks, strict=True):
+            orders[: len(spans)] = [~span.slot if span.sampling else span.next_token for span in spans]
 
     def writes_any(self, pages: Sequence[int]) -> bool:
         layout, asked = self._layout, set(pages)
@@ -44,4 +41,10 @@ class HeadTurn:
         result, depth = drawn(), self.orders[0, -1]
         if not depth:
             return result
-        return replace(result, guesses=np.asarray(self.guesses)[:depth, self._columns].T.tolist())
+        column_of = {
+            span.slot: column
+            for rank, spans in enumerate(self._ranks)
+            for column, span in enumerate(spans, rank * self._rank_columns)
+        }
+        columns = [column_of[span.slot] for span in self._plan.spans]
+        return replace(result, guesses=np.asarray(self.guesses)[:depth, columns].T.tolist())

@@ -1,9 +1,9 @@
 """From a plan to the int32 arrays that its programs read, and back to named fields on the device."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, count, pairwise
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import MAX_MIDWAYS, Limits, Span, StepPlan, StepShape, smallest_shape
+from ekiden.core.step import MAX_MIDWAYS, Limits, Span, StepPlan, StepShape, by_rank, smallest_shape
 from ekiden.ops.batch import Batch
 
 Ints: TypeAlias = NDArray[np.int32]
@@ -77,19 +77,14 @@ class Packer:
             raise ValueError(
                 "In a plan with guesses, every span samples after one token of its own, and none saves."
             )
-        ranks: list[list[Span]] = [[] for _ in range(limits.ranks)]
-        rank_rows = shape.tokens if shape.verifies else shape.sequences
-        rows, free_rows = [], list(range(0, limits.ranks * rank_rows, rank_rows))
-        for span in spans:
-            rank = span.slot // slots
-            rows.append(free_rows[rank])
-            free_rows[rank] += span.length if shape.verifies else 1
-            ranks[rank].append(span)
+        ranks = by_rank(spans, limits)
+        firsts = [_first_rows(own, rank, shape) for rank, own in enumerate(ranks)]
+        rows = [next(firsts[span.slot // slots]) for span in spans]
 
         steps: list[PackedStep] = []
         for _ in range(plan.steps):
             if steps:
-                ranks = [[span._replace(start=span.start + 1, tokens=None) for span in own] for own in ranks]
+                ranks = [[replace(span, start=span.start + 1, tokens=None) for span in own] for own in ranks]
             steps.append(PackedStep(shape, self._batch(ranks, shape, plan.head_reach), rows))
         restores = ([(s.slot % slots, s.restore) for s in own if s.restore] for own in ranks)
         saves = (
@@ -127,30 +122,27 @@ class Packer:
         """The page table covers `reach` positions past each span."""
         limits = self.info.limits
         tokens, positions, kv_lens, cu_q_lens, counts, page_table = fields
-        lengths = [span.length for span in spans]
-        ends = [span.start + span.length for span in spans]
-        row_ends = list(accumulate(lengths))
-        if (
-            min(lengths) < 1
-            or min(span.start for span in spans) < 0
-            or max(ends) + reach > limits.max_context
-        ):
+        starts = np.array([span.start for span in spans])
+        lengths = np.array([span.length for span in spans])
+        ends, row_ends = starts + lengths, lengths.cumsum()
+        if lengths.min() < 1 or starts.min() < 0 or ends.max() + reach > limits.max_context:
             raise ValueError(
                 f"A span must cover some of the positions 0 to {limits.max_context - 1}, and no others."
             )
 
         tokens[: row_ends[-1]] = self._tokens(spans)
-        positions[: row_ends[-1]] = np.repeat(np.subtract(ends, row_ends), lengths) + np.arange(row_ends[-1])
+        positions[: row_ends[-1]] = np.repeat(ends - row_ends, lengths) + np.arange(row_ends[-1])
         kv_lens[: len(spans)] = ends
-        cu_q_lens[1:] = row_ends + row_ends[-1:] * (len(kv_lens) - len(spans))
-        counts[:] = next((row for row, length in enumerate(lengths) if length > 1), len(spans)), len(spans)
-        page_size = self.info.identity.layout.page_size
-        _fill_pages(page_table, spans, [-(-(end + reach) // page_size) for end in ends], self._pages_of(rank))
+        cu_q_lens[1 : len(spans)], cu_q_lens[len(spans) :] = row_ends[:-1], row_ends[-1]
+        counts[:] = np.append(lengths > 1, True).argmax(), len(spans)
+        page_counts = -(-(ends + reach) // self.info.identity.layout.page_size)
+        _fill_pages(page_table, spans, page_counts.tolist(), self._pages_of(rank))
 
     def _fill_state(self, spans: Sequence[Span], slots: Ints, cuts: Ints, spare_slots: Ints) -> None:
         limits = self.info.limits
-        slots[:] = state_slots(limits)
-        slots[: len(spans)] = [span.slot % limits.rank_sequences for span in spans]
+        slots[: len(spans)] = [span.slot for span in spans]
+        slots %= limits.rank_sequences
+        slots[len(spans) :] = state_slots(limits)
         midways = [(row, span.midway.length - span.start) for row, span in enumerate(spans) if span.midway]
         if len(midways) > MAX_MIDWAYS or not all(0 < cut < spans[row].length for row, cut in midways):
             raise ValueError(
@@ -194,16 +186,26 @@ class Packer:
         return range(rank * self.info.rank_pages, (rank + 1) * self.info.rank_pages)
 
 
+def _first_rows(spans: Sequence[Span], rank: int, shape: StepShape) -> Iterator[int]:
+    """Of the logits, for each of a rank's spans."""
+    if shape.verifies:
+        return accumulate((span.length for span in spans), initial=rank * shape.tokens)
+    return count(rank * shape.sequences)
+
+
 def _fill_pages(page_table: Ints, spans: Sequence[Span], counts: list[int], own_pages: range) -> None:
     """A step can have 100,000 of these. A memoryview copies a row with a third of NumPy's overhead."""
     used, flat = page_table[: len(spans), : max(counts)], page_table.reshape(-1).data
     if own_pages.start:
         used[:] = own_pages.start
     try:
-        for first, span, count in zip(range(0, len(flat), page_table.shape[1]), spans, counts, strict=False):
-            if len(span.pages) < count:
-                raise ValueError(f"A span's tokens need {count} pages, but it has {len(span.pages)}.")
-            flat[first : first + count] = array("i", span.pages[:count])
+        for first, span, needed in zip(count(0, page_table.shape[1]), spans, counts, strict=False):
+            pages = span.pages
+            if len(pages) != needed or type(pages) is not array:
+                if len(pages) < needed:
+                    raise ValueError(f"A span's tokens need {needed} pages, but it has {len(pages)}.")
+                pages = array("i", pages[:needed])
+            flat[first : first + needed] = pages
     except OverflowError as error:
         raise ValueError(f"A page id is out of range: {error}") from error
     if own_pages.start:

@@ -4,6 +4,8 @@ A snapshot's bytes lie where a kernel expects keys and values. As those, some ar
 which an accelerator may change while it only copies them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from ekiden.core.errors import EkidenError
@@ -19,7 +21,7 @@ def check_snapshots(runner: JaxRunner) -> None:
     [step] = runner.packer.pack(StepPlan([span]))
     runner.forward(step)
     before = runner.first_slot()
-    [step] = runner.packer.pack(StepPlan([span._replace(tokens=[0], save=(), restore=moved)]))
+    [step] = runner.packer.pack(StepPlan([replace(span, tokens=[0], save=(), restore=moved)]))
     runner.forward(step._replace(restores=()))  # so that the slot holds something else
     for frame in layout.frames(len(saved)):
         runner.write_pages(moved[frame], np.asarray(runner.read_pages(saved[frame])))()

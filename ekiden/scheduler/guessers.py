@@ -45,13 +45,13 @@ class Lookup:
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens  # the sequence's own array, which grows
-        self._source = 0  # just past the earlier place; 0 if there is none
+        self.source = 0  # just past the earlier place; 0 if there is none
         self._matched = 0
         self._searched = 0  # the length at the last search
 
     @property
     def is_lost(self) -> bool:
-        return not self._source and self._searched < len(self._tokens)
+        return not self.source and self._searched < len(self._tokens)
 
     def search(self) -> None:
         """Find the longest match, and the latest among equals."""
@@ -59,23 +59,23 @@ class Lookup:
         self._searched, self._matched = len(tokens), 0
         ends = np.flatnonzero(tokens[:-1] == tokens[-1])
         while len(ends) and self._matched < LONGEST_MATCH:
-            self._source, self._matched = int(ends[-1]) + 1, self._matched + 1
+            self.source, self._matched = int(ends[-1]) + 1, self._matched + 1
             ends = ends[ends >= self._matched]
             ends = ends[tokens[ends - self._matched] == tokens[-1 - self._matched]]
 
     def follow(self, new_tokens: int, odds: Odds) -> None:
-        """Call when the sequence has grown."""
-        for token in self._tokens[-new_tokens:] if self._source else ():
-            odds.note(self._matched, right := token == self._tokens[self._source])
+        """Call when the sequence has grown, if there is a source."""
+        for token in self._tokens[-new_tokens:]:
+            odds.note(self._matched, right := token == self._tokens[self.source])
             if not right:
-                self._source = 0
+                self.source = 0
                 return
-            self._source, self._matched = self._source + 1, self._matched + 1
+            self.source, self._matched = self.source + 1, self._matched + 1
 
     def propose(self, most: int, odds: Odds) -> Proposal:
-        if not self._source:
+        if not self.source:
             return Proposal()
-        tokens = self._tokens[self._source : self._source + most]
+        tokens = self._tokens[self.source : self.source + most]
         tokens = (tokens * -(-most // max(1, len(tokens))))[:most]  # a match that reaches the end is a loop
         return Proposal(tokens, odds.chances(self._matched, len(tokens)))
 
@@ -84,15 +84,15 @@ class Head:
     """The guesses that the model's prediction head made after the last token. A kind is a guess's depth."""
 
     def __init__(self) -> None:
-        self._guesses: Sequence[int] = ()
+        self.guesses: Sequence[int] = ()
 
     def follow(self, tokens: Sequence[int], next_guesses: Sequence[int], odds: Odds) -> None:
-        for depth, (guess, token) in enumerate(zip(self._guesses, tokens, strict=False)):
+        for depth, (guess, token) in enumerate(zip(self.guesses, tokens, strict=False)):
             odds.note(depth, guess == token)
             if guess != token:
                 break
-        self._guesses = next_guesses
+        self.guesses = next_guesses
 
     def propose(self, most: int, odds: Odds) -> Proposal:
-        tokens = self._guesses[:most]
+        tokens = self.guesses[:most]
         return Proposal(tokens, odds.chances(0, len(tokens)))

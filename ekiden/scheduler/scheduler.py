@@ -122,7 +122,7 @@ class Scheduler:
         self.pacer.finished(now)
         sequences, follows = self._in_flight.popleft(), bool(self._verifying_shapes)
         for row, (sequence, tokens) in enumerate(zip(sequences, result.tokens, strict=True)):
-            if tokens and self._roster.get(sequence.id) is sequence:
+            if tokens and (sequence.slot >= 0 or self._roster.get(sequence.id) is sequence):
                 if self._verifying:
                     sequence.leap(len(tokens) - 1)
                 if self._accept(sequence, tokens, result.logprobs.get(row, ()), now) and follows:
@@ -207,9 +207,9 @@ class Scheduler:
         if bet.work.tokens or bet.guesses:
             grants.sort(key=lambda grant: grant[1] > 1 or grant[0] in bet.guesses)
         ends_s = self.pacer.submitted(bet.work, steps, now, bet.kind)
-        sequences, spans = [sequence for sequence, _ in grants], []
+        sequences, spans, guessed = [sequence for sequence, _ in grants], [], bet.guesses.get
         for sequence, tokens in grants:
-            spans.append(span := sequence.advance(tokens, steps, ends_s, bet.guesses.get(sequence, ())))
+            spans.append(span := sequence.advance(tokens, steps, ends_s, guessed(sequence, ())))
             if span.constrained:
                 self._grammars.planned(sequence, span)
             if sequence.owes_ready:
@@ -235,9 +235,8 @@ class Scheduler:
 
     def _accept(self, sequence: Sequence, tokens: TokenIds, scores: Scores, now: float) -> bool:
         """Whether the sequence goes on."""
-        stop_tokens = sequence.request.stop_tokens
-        if min(tokens) < 0 or not stop_tokens.isdisjoint(tokens):
-            last = next(index for index, token in enumerate(tokens) if token < 0 or token in stop_tokens)
+        if not sequence.endings.isdisjoint(tokens):
+            last = next(index for index, token in enumerate(tokens) if token in sequence.endings)
             stopped = tokens[last] >= 0
             tokens, scores = tokens[: last + stopped], scores[: last + stopped]
             sequence.tokens.extend(tokens)

@@ -8,7 +8,7 @@ from functools import cached_property
 from ekiden.cache.table import PageTable
 from ekiden.core.messages import Source, Start
 from ekiden.core.request import Pace, Sampling
-from ekiden.core.step import History, Span
+from ekiden.core.step import NONE_ALLOWED, NOT_FINITE, History, Span
 from ekiden.scheduler.guessers import Head, Lookup
 
 
@@ -46,6 +46,7 @@ class Sequence:
         self.parks = start.hand_off
         self.owes_ready = start.held or start.hand_off
         self.end_length = self.length + 1 if start.hand_off else request.max_length
+        self.endings = request.stop_tokens | {NOT_FINITE, NONE_ALLOWED}
         self.lookup, self.head = Lookup(self.tokens), Head()
         self.set_pace(request.pace, now)
 
@@ -65,20 +66,20 @@ class Sequence:
         end = start + length
         tokens = None if self.length > len(self.tokens) else self.tokens[start:end]
         self.computed = end + steps - 1
+        span = Span(self.slot, start, length, tokens, self.table.pages, None)
         if end < self.length:
-            return Span(
-                self.slot, start, length, tokens, self.table.pages[:], None, next_token=self.tokens[end]
-            )
+            span.next_token = self.tokens[end]
+            return span
 
-        span = Span(
-            self.slot, start, length, tokens, self.table.pages[:], self.sampling, None, bool(request.grammar)
-        )
+        span.sampling = request.sampling if self.length >= request.min_length else self._without_stops
+        if request.grammar:
+            span.constrained = True
         if guesses and tokens:
-            span = span._replace(length=1 + len(guesses), tokens=[*tokens, *guesses], guesses=len(guesses))
+            span.length, span.tokens, span.guesses = 1 + len(guesses), [*tokens, *guesses], len(guesses)
         if not self.counted:
             self.counted = True
             if request.sampling.penalises:
-                span = span._replace(history=History(self.tokens[:], self.prompt_length))
+                span.history = History(self.tokens[:], self.prompt_length)
         self.length += steps
         if self.streaming:
             self.due_s += steps * self.tpot_s
@@ -113,11 +114,6 @@ class Sequence:
         """The most of its gap that one span may close, if it may take this many snapshots before its end."""
         marks = self.table.marks
         return (sorted(marks)[midways] if len(marks) > midways else self.length) - self.computed
-
-    @property
-    def sampling(self) -> Sampling:
-        """For its next token."""
-        return self.request.sampling if self.length >= self.request.min_length else self._without_stops
 
     @cached_property
     def _without_stops(self) -> Sampling:

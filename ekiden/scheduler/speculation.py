@@ -42,8 +42,9 @@ class Speculator:
 
     def follow(self, sequence: Sequence, tokens: TokenIds, head_guesses: TokenIds) -> None:
         """Call when a sequence has been given these tokens."""
-        sequence.lookup.follow(len(tokens), self._lookup_odds)
-        if self._limits.head_guesses:
+        if sequence.lookup.source:
+            sequence.lookup.follow(len(tokens), self._lookup_odds)
+        if head_guesses or sequence.head.guesses:
             sequence.head.follow(tokens, head_guesses, self._head_odds)
 
     def with_head(self, costs: StepCosts) -> StepCosts:

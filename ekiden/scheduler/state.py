@@ -7,22 +7,22 @@ from ekiden.scheduler.sequence import Sequence
 
 def carry_state(snapshots: Snapshots, sequences: list[Sequence], spans: list[Span], now: float) -> None:
     """Fill in the spans, which their sequences have been advanced past."""
-    for row, sequence in enumerate(sequences):
+    marking = []
+    for sequence, span in zip(sequences, spans, strict=True):
         table = sequence.table
         if table.snapshot:
-            spans[row] = spans[row]._replace(restore=table.snapshot)
+            span.restore = table.snapshot
             snapshots.restored(table, now)
         # The worker that takes over cannot do without this one, so it gets its pages before any mark does.
         parting = sequence.length == sequence.end_length < sequence.request.max_length
         if parting and (pages := snapshots.make_room(table)):
-            spans[row] = spans[row]._replace(save=pages)
+            span.save = pages
             table.snapshot, table.state_at = pages, sequence.computed  # named once its last token is known
+        if table.marks:
+            marking.append((table, sequence.computed, span))
 
     marked = []  # none is let go before all have their pages, so no two saves of a plan share one
-    for row, sequence in enumerate(sequences):
-        table, end = sequence.table, sequence.computed
-        if not table.marks:
-            continue
+    for table, end, span in marking:
         passed = {mark for mark in table.marks if mark <= end}
         table.marks -= passed
         for length in sorted(passed):
@@ -30,10 +30,10 @@ def carry_state(snapshots: Snapshots, sequences: list[Sequence], spans: list[Spa
                 table.pool.pin(table.snapshot)  # once for the hand-off, and once for the mark
                 marked.append((table, length, table.snapshot))
             elif pages := snapshots.make_room(table):
-                span = spans[row]
-                spans[row] = (
-                    span._replace(midway=Midway(length, pages)) if length < end else span._replace(save=pages)
-                )
+                if length < end:
+                    span.midway = Midway(length, pages)
+                else:
+                    span.save = pages
                 marked.append((table, length, pages))
     for table, length, pages in marked:
         snapshots.keep(table, length, pages, now)

@@ -8,6 +8,7 @@ state, which must then be that of the pages.
 import math
 import zlib
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -103,7 +104,7 @@ class ChecksumRunner:
             if span.sampling and span.sampling.top_logprobs is not None:
                 result.logprobs[row] = []
             for step in range(plan.steps):
-                context = self._compute(span._replace(start=span.start + step, tokens=None) if step else span)
+                context = self._compute(replace(span, start=span.start + step, tokens=None) if step else span)
                 draw = span, context, result, row
                 if span.constrained:
                     self._draws.append(draw)

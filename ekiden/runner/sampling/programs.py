@@ -25,12 +25,18 @@ from ekiden.ops.guesses import follows_on, last_kept
 from ekiden.ops.logprobs import logprobs
 from ekiden.ops.sampling import sample
 from ekiden.ops.steering import BIAS_ENTRIES, count_drawn, steer
+from ekiden.runner import cpu_options
 from ekiden.runner.compiler import Compiler, working_bytes
 from ekiden.runner.lowering import WHOLE, Lowering
 from ekiden.runner.sampling.packing import ROW_WORDS, pack_logprobs, unpack_rows
 
 # A CPU takes longer over a row than over a launch. An accelerator does not.
 _ACCELERATOR_BLOCK_ROWS = 16
+# Each reduction is then one loop. YNNPACK and XLA's tree of partial sums would copy its terms out first.
+_ON_CPU = cpu_options.PLAIN | {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+}
 
 
 class SamplingExecutables(NamedTuple):
@@ -93,7 +99,7 @@ class SamplingPrograms:
             slots, tokens = self._of_all_ranks(slots, sample(logits, draws))
             return tokens, _put(last_tokens, slots, tokens)
 
-        return self.lowering.lower(draw, self._draw_arguments(rows), WHOLE)
+        return self.lowering.lower(draw, self._draw_arguments(rows), WHOLE, on_cpu=_ON_CPU)
 
     def judge(self, rows: int) -> Lowered:
         """(tokens, packed rows, last tokens, kept) -> (last tokens, kept)"""
@@ -151,7 +157,8 @@ class SamplingPrograms:
 
         tables = self._by_slot, self._counts, self._biases, self._masks
         arguments = *self._draw_arguments(self._block_rows), *tables
-        return self.lowering.lower(draw, arguments, (WHOLE, WHOLE, WHOLE, P(self.rank_axis)), "counts")
+        out = WHOLE, WHOLE, WHOLE, P(self.rank_axis)
+        return self.lowering.lower(draw, arguments, out, "counts", on_cpu=_ON_CPU)
 
     def store_counts(self) -> Lowered:
         """(counts, a slot, its row) -> counts"""

@@ -87,8 +87,6 @@ class Sampler:
     def _prepare(self, spans: Sequence[Span], rows: Sequence[int]) -> Drawing:
         slots, plain, verifies = self._slots, [], any(span.guesses for span in spans)
         rank_rows = slots.block_rows // self._ranks
-        # Noise is most of a random draw's cost. Row by row, none is made for padding or after a wrong guess.
-        random_in_turn = verifies and rank_rows == 1
         steered: list[list[int]] = [[] for _ in range(self._ranks)]
         for index, span in enumerate(spans):
             if (sampling := span.sampling) is None:
@@ -97,7 +95,7 @@ class Sampler:
                 slots.adopt(span.slot, sampling)
             if span.history:
                 slots.count(span.slot, span.history)
-            if span.constrained or slots.steered[span.slot] or (random_in_turn and sampling.temperature):
+            if span.constrained or slots.steered[span.slot]:
                 steered[span.slot * self._ranks // slots.idle].append(index)
             else:
                 plain.append(index)

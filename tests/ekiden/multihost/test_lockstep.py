@@ -1,4 +1,5 @@
 import math
+from dataclasses import fields
 
 from ekiden.core.request import Sampling, token_array
 from ekiden.core.step import History, Midway, Span, StepPlan
@@ -27,6 +28,6 @@ def test_a_plan_survives_the_wire():
             0,
         ),
     ]
-    assert all(value != Span._field_defaults.get(name) for name, value in spans[-1]._asdict().items())
+    assert all(getattr(spans[-1], field.name) != field.default for field in fields(Span))
     plan = StepPlan(spans, 4, 3)
     assert unpack_plan(Plan.FromString(pack_plan(plan).SerializeToString())) == plan

@@ -1,6 +1,7 @@
 """Recurrent state, experts and ranks through real runners, against transformers' logits."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -50,7 +51,7 @@ class Bench:
 
     def span(self, sequence, start, end, **fields):
         slot, pages = self.place(sequence)
-        return span(self.tokens, start, end, pages, slot)._replace(**fields)
+        return replace(span(self.tokens, start, end, pages, slot), **fields)
 
     def check(self, *spans):
         wanted = self.expected[[one.start + one.length - 1 for one in spans]]

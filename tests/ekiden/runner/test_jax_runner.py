@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -145,7 +146,7 @@ def test_pages_move_between_meshes(runners, source, target, move):
 )
 def test_a_bad_span_is_refused_on_the_host(runner, change, complaint):
     with pytest.raises(ValueError, match=complaint):
-        runner.submit(StepPlan([Span(0, 0, 1, [1], [0], GREEDY)._replace(**change)]))
+        runner.submit(StepPlan([replace(Span(0, 0, 1, [1], [0], GREEDY), **change)]))
 
 
 def test_a_bad_frame_is_refused_on_the_host(runner):

@@ -1,6 +1,7 @@
 """The prediction head through real runners, against a plain implementation of it."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ class Bench:
         slot = 1 if sequence == 2 else (self.ranks - 1) * SLOTS + sequence
         sampling, following = (GREEDY, -1) if end >= PROMPT else (None, self.text[end])
         span = Span(slot, start, end - start, self.text[start:end], self.pages(sequence), sampling)
-        return span._replace(next_token=following)._replace(**fields)
+        return replace(span, **{"next_token": following} | fields)
 
     def spoil(self):
         nans = ~np.zeros(self.layout.frame_shape(1), self.layout.frame_dtype)
@@ -145,8 +146,8 @@ def test_rejected_guesses_leave_no_trace(bench_of, layout):
             length = int(rng.integers(1, 6))
             kept[sequence] = int(rng.integers(1, length + 1))
             span = bench.span(sequence, start, start + length, guesses=length - 1, constrained=sequence == 1)
-            spans[sequence] = span._replace(
-                tokens=[t ^ (at == kept[sequence]) for at, t in enumerate(span.tokens)]
+            spans[sequence] = replace(
+                span, tokens=[t ^ (at == kept[sequence]) for at, t in enumerate(span.tokens)]
             )
             seen.add((kept[sequence] > 1, kept[sequence] == length))
         order = sorted(spans, key=lambda sequence: spans[sequence].length > 1)
@@ -191,7 +192,7 @@ def test_pages_can_be_read_and_reused_while_a_plan_waits_for_masks(bench_of):
 def test_a_plan_that_the_head_cannot_follow_is_refused_on_the_host(bench_of, end, change, depth, complaint):
     bench = bench_of(DENSE)
     with pytest.raises(ValueError, match=complaint):
-        bench.runner.submit(StepPlan([bench.span(0, 0, end)._replace(**change)], head_guesses=depth))
+        bench.runner.submit(StepPlan([replace(bench.span(0, 0, end), **change)], head_guesses=depth))
 
 
 class FewShapes(DecodeRole):

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ekiden.core.request import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, Sampling, token_array
-from ekiden.core.step import History, Span, StepPlan, StepShape
+from ekiden.core.step import NONE_ALLOWED, NOT_FINITE, History, Span, StepPlan, StepShape
 from ekiden.models.sharding import RANK_AXIS, make_mesh
 from ekiden.runner.compiler import Compiler, count_compilations
 from ekiden.runner.lowering import Lowering
@@ -271,7 +271,7 @@ def test_an_empty_mask_or_a_broken_row_fails_that_span_alone(bench, temperature)
     logits[0, 1, 50] = np.nan
     result = bench.submit([span(slot, sampling, constrained=True) for slot in range(3)], logits)
     bench.sampler.constrain({0: mask([]), 1: mask([4]), 2: mask([4])})
-    assert result().tokens == [[-1], [-1], [4]]
+    assert result().tokens == [[NONE_ALLOWED], [NOT_FINITE], [4]]
 
 
 def test_misuse_is_refused():
