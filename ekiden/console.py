@@ -1,8 +1,10 @@
 """What every Ekiden process does at its edge: logs, errors and signals."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import resource
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator
@@ -65,6 +67,19 @@ def catch_sigterm() -> Future[None]:
 def fulfil(future: Future[None]) -> None:
     if not future.done():
         future.set_result(None)
+
+
+def allow_many_connections() -> None:
+    """Each stream holds a socket, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def return_free_heap() -> None:
+    """glibc keeps what compiling and loading have freed, up to hundreds of MiB, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def settle_garbage_collector() -> None:

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
-from ekiden.console import settle_garbage_collector
+from ekiden.console import allow_many_connections, return_free_heap, settle_garbage_collector
 from ekiden.rpc.channels import join_address, secure
 from router.api.app import create_app
 from router.api.record import log_records_to_stdout
@@ -46,6 +46,7 @@ async def serve_router(
     config.check_exposure()
     secure(config)
     log_records_to_stdout()
+    allow_many_connections()
     with listen(config.host, config.port) as port:
         text = ModelText.load(config.model, config.tokenizer)
         registry = CollectorRegistry()
@@ -53,6 +54,7 @@ async def serve_router(
         service = Service(cluster, text, config, lambda: live.problem, registry)
         server = _Server(_http_settings(service))
         settle_garbage_collector()
+        return_free_heap()
         gc.set_threshold(_YOUNG_OBJECTS)
         async with asyncio.TaskGroup() as tasks:
             serving = tasks.create_task(server.serve([port]))

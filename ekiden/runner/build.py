@@ -7,6 +7,7 @@ import jax
 from jax.stages import Compiled
 
 from ekiden.config.sizes import compute_dtype, engine_sizes, uses_head
+from ekiden.console import return_free_heap
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import Limits, StepShape
@@ -24,7 +25,7 @@ from ekiden.runner import sizing
 from ekiden.runner.compiler import Compiler, use_cache, working_bytes
 from ekiden.runner.devices import hardware_of
 from ekiden.runner.jax_runner import Executables, JaxRunner
-from ekiden.runner.memory import GIB, return_free_heap
+from ekiden.runner.memory import GIB
 from ekiden.runner.programs import Programs
 from ekiden.runner.snapshot_check import check_snapshots
 

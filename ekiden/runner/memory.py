@@ -1,6 +1,5 @@
 """How much memory an engine may use, and how many KV pages that leaves."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,12 +68,6 @@ def _free_local_bytes(local: Sequence[jax.Device], engines_on_host: int) -> int:
         return min(int(s["bytes_limit"] - s["bytes_in_use"]) for s in (d.memory_stats() for d in local))
     unused_share = host_limit_bytes() // engines_on_host - psutil.Process().memory_info().rss
     return max(0, min(unused_share, psutil.virtual_memory().available // engines_on_host)) // len(local)
-
-
-def return_free_heap() -> None:
-    """glibc keeps the hundreds of MiB that compiling and loading have freed, unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def host_limit_bytes(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,15 +1,13 @@
 """One run of `ekiden bench`, from the first contact to the report."""
 
 import asyncio
-import resource
 import sys
-from contextlib import suppress
 from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from ekiden.console import run_until_signalled, settle_garbage_collector
+from ekiden.console import allow_many_connections, run_until_signalled, settle_garbage_collector
 from ekiden.core.errors import EkidenError
 from ekidenctl.bench.driver import Driver
 from ekidenctl.bench.endpoint import Endpoint, Refusal
@@ -45,7 +43,7 @@ class Bench:
         self._interrupted = True
 
     def run(self, targets: Targets, chips: int, *, as_json: bool) -> None:
-        _allow_many_connections()
+        allow_many_connections()
         run_until_signalled(self._drive())
         if self._driver is None or self._driver.stopped_s <= self._recorder.window.ramp_s:
             _note("Stopped before the ramp was over, so nothing was measured.")
@@ -126,13 +124,6 @@ class Bench:
             return "Ramping up"
         phase = "Measuring" if now < recorder.window.end_s else "Draining"
         return f"{phase}: {len(recorder.measured):,} requests, {recorder.open:,} in flight"
-
-
-def _allow_many_connections() -> None:
-    """Each stream holds a socket, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _note(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,10 +42,22 @@ def worker(tmp_path_factory):
         assert "hush" not in one.log()
 
 
+@contextmanager
+def few_files():
+    """What is started here inherits a low soft limit, as from a shell."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, hard - 1), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 @pytest.fixture
 def router(tmp_path, worker):
     with deployment(tmp_path, worker) as one:
-        one.start("router")
+        with few_files():
+            one.start("router")
         one.wait_until_ready(workers=1)
         yield one
         assert "hush" not in one.log()
@@ -164,8 +177,10 @@ def test_sigterm_waits_for_open_requests_and_takes_no_more(router):
     assert process.wait(60) == 0
 
 
-def test_ctrl_c_does_not_wait(router):
+def test_a_router_may_hold_all_the_sockets_that_it_can_and_ctrl_c_does_not_wait(router):
     (process,) = router.processes
+    soft, hard = psutil.Process(process.pid).rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard
     with open_stream(router) as stream:
         process.terminate()
         wait_for(lambda: router.http.get("/ready").status_code == 503)
