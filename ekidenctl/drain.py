@@ -1,4 +1,4 @@
-"""`ekiden drain`: empty the workers on this host, before it is taken away."""
+"""`ekiden drain`. What is slow to import waits until it runs, so that `--help` is quick."""
 
 import logging
 import socket
@@ -7,13 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ekiden.config.load import load_config
-from ekiden.config.schema import Config
 from ekiden.console import run_until_signalled
 from ekiden.core.errors import EkidenError
 from ekiden.core.settings import ROLES
-from ekiden.rpc.channels import join_address, secure
-from ekiden.rpc.draining import drain_workers, workers_behind
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +24,21 @@ def drain(
     ] = None,
 ) -> None:
     """Move every request off the workers on this host, and off any that share a slice with it."""
+    from ekiden.config.load import load_config
+    from ekiden.rpc.channels import secure
+
     settings = load_config(config)
     secure(settings)
     hosts = [host] if host else ["127.0.0.1", socket.gethostname()]
-    run_until_signalled(_drain(settings, hosts, settings.drain_timeout_s if timeout is None else timeout))
+    by_hand = [settings.port_by_hand(role) for role in ROLES if settings.pool(role).workers]
+    timeout_s = settings.drain_timeout_s if timeout is None else timeout
+    run_until_signalled(_drain(hosts, list(settings.worker_ports) or by_hand, timeout_s))
 
 
-async def _drain(config: Config, hosts: list[str], timeout_s: float) -> None:
-    ports = config.worker_ports or [config.port_by_hand(role) for role in ROLES if config.pool(role).workers]
+async def _drain(hosts: list[str], ports: list[int], timeout_s: float) -> None:
+    from ekiden.rpc.channels import join_address
+    from ekiden.rpc.draining import drain_workers, workers_behind
+
     workers = await workers_behind([join_address(host, port) for host in hosts for port in ports])
     if not workers:
         log.info("No worker of this config listens on %s", " or ".join(hosts))

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from ekiden.config.schema import Config
 from ekiden.config.sizes import compute_dtype, engine_sizes
 from ekiden.core.errors import EkidenError
+from ekiden.core.layout import bytes_of
 from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import RoleName
-from ekiden.cost.estimate import Installation, bytes_of
+from ekiden.cost.estimate import Installation
 from ekiden.cost.hardware import PROFILES, Profile
 from ekiden.cost.model import Costs
 from ekiden.cost.shape import read_shape

@@ -1,15 +1,20 @@
 """The shape of the cache: the one source for allocation, transfer and cost."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-import numpy as np
+from functools import cache
 
 _MAX_FRAME_BYTES = 16 << 20
 _MAX_FRAME_PAGES = 32
 _WINDOW_SHARE = 1 / 32  # of one device's pool, since a frame is whole on every device
+
+
+@cache
+def bytes_of(dtype: str) -> int:
+    """A name such as `float8_e4m3fn` gives its bits first. NumPy needs ml_dtypes, which is slow to import."""
+    return int(re.findall(r"\d+", dtype)[0]) // 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +37,8 @@ class StateLayout:
 
     @property
     def bytes(self) -> int:
-        matrices = self.value_heads * self.key_dim * self.value_dim * np.dtype(self.dtype).itemsize
-        return self.layers * (matrices + self.taps * self.channels * np.dtype(self.taps_dtype).itemsize)
+        matrices = self.value_heads * self.key_dim * self.value_dim * bytes_of(self.dtype)
+        return self.layers * (matrices + self.taps * self.channels * bytes_of(self.taps_dtype))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +59,7 @@ class CacheLayout:
     @property
     def frame_dtype(self) -> str:
         """Frames are plain bits, so that nothing on their way takes a snapshot's bytes for numbers."""
-        return f"uint{8 * np.dtype(self.dtype).itemsize}"
+        return f"uint{8 * bytes_of(self.dtype)}"
 
     @property
     def snapshot_pages(self) -> int:
@@ -66,7 +71,7 @@ class CacheLayout:
 
     @property
     def page_bytes(self) -> int:
-        return math.prod(self.frame_shape(1)) * np.dtype(self.dtype).itemsize
+        return math.prod(self.frame_shape(1)) * bytes_of(self.dtype)
 
     @property
     def frame_sizes(self) -> tuple[int, ...]:

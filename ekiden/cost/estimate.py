@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ekiden.core.layout import CacheLayout
 from ekiden.cost.hardware import Profile
 from ekiden.cost.model import Link, Links, StepCosts
@@ -98,7 +96,3 @@ class Installation:
 
     def pages_in(self, memory_bytes: float, copies: float = 1) -> int:
         return max(0, int(memory_bytes // (self.layout.page_bytes * copies)))
-
-
-def bytes_of(dtype: str) -> int:
-    return int(np.dtype(dtype).itemsize)

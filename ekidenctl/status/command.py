@@ -21,13 +21,15 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show the pools, their load, and how the last minute's requests fared."""
+    from yarl import URL
+
     from ekiden.config.load import load_config
-    from ekiden.rpc.channels import join_address
     from ekidenctl.status.fetch import fetch_status
     from ekidenctl.status.show import show_status
 
     settings = load_config(config)
-    url = url or f"http://{join_address(_LOOPBACK_OF.get(settings.host, settings.host), settings.port)}"
+    host = _LOOPBACK_OF.get(settings.host, settings.host)
+    url = url or str(URL.build(scheme="http", host=host, port=settings.port))
     found = asyncio.run(fetch_status(url, admin_key or settings.admin_key))
     if as_json:
         print(json.dumps(found, indent=2))
