@@ -56,7 +56,9 @@ class Cluster:
         answers = await asyncio.gather(*views, return_exceptions=True)
         found = [answer for answer in answers if isinstance(answer, list)]
         if not found:
-            raise aiohttp.ClientError(f"no router answers: {answers}")
+            # An error's repr would list the request's headers, the admin key among them.
+            reasons = "; ".join(_reason(answer) for answer in answers if isinstance(answer, BaseException))
+            raise aiohttp.ClientError(f"no router answers: {reasons or 'none runs'}")
         return max(found, key=len)  # a router that has just started knows fewer
 
     async def delete(self, pods: tuple[str, ...]) -> None:
@@ -103,7 +105,7 @@ async def roll_out(cluster: Cluster, revision: str) -> None:
         try:
             news = await _advance(cluster, revision, rollout)
         except (aiohttp.ClientError, TimeoutError) as error:
-            news = f"Waiting: {error or 'a call timed out'}"
+            news = f"Waiting: {_reason(error)}"
         if news is None:
             log.info("Every worker pod is at revision %s", revision)
             return
@@ -127,6 +129,10 @@ async def _advance(cluster: Cluster, revision: str, rollout: Rollout) -> str | N
         return None
     await cluster.delete(old.pods)
     return f"Replacing {', '.join(old.pods)}"
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) or type(error).__name__  # a timeout has no text
 
 
 def _revision_of(pod: Json) -> str | None:
