@@ -18,7 +18,7 @@ from ekiden.core.settings import ROLES
 log = logging.getLogger(__name__)
 
 _COUNT_KEYS = {f"{role}.{key}" for role in ROLES for key in ("workers", "min_workers", "max_workers")}
-_LIVE_KEYS = {*_COUNT_KEYS, "autoscale", "slo", "classes", "tenants", "max_queue", "api_keys", "admin_key"}
+LIVE_KEYS = {*_COUNT_KEYS, "autoscale", "slo", "classes", "tenants", "max_queue", "api_keys", "admin_key"}
 
 # A file is believed once it has been left alone for a while: longer if it looks cut short.
 _PERIOD_S = 0.25
@@ -127,7 +127,7 @@ def _look(file: Path) -> _Sight:
 
 def _check_edit(old: Config, new: Config) -> None:
     changed = list(_differences(old, new))
-    if fixed := [key for key in changed if not {key, key.partition(".")[0]} & _LIVE_KEYS]:
+    if fixed := [key for key in changed if not {key, key.partition(".")[0]} & LIVE_KEYS]:
         raise EkidenError(f"a change to {', '.join(fixed)} needs a restart")
     for key in ("api_keys", "admin_key"):  # a file that was cut short must not open the door
         if getattr(old, key) and not getattr(new, key):

@@ -5,25 +5,16 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple, Self
 
-from ekiden.config.schema import ENGINE_KEYS, Config
+from ekiden.config.live import LIVE_KEYS
+from ekiden.config.schema import Config
 from ekiden.config.topology import Group, Member
 from ekiden.core.settings import ROLES
 
-_WORKER_KEYS = {
-    "model",
-    *ENGINE_KEYS,
-    "devices_per_host",
-    "kv_transfer",
-    "transfer_timeout_s",
-    "runner",
-    "time_scale",
-    "profile",
-    "chip_resource",
-    "worker_port",
-    "hang_timeout_s",
-    "drain_timeout_s",
-    "cluster_secret",
-    "tls",
+# A change to any other key replaces the workers, so a new key is safe until it is listed here.
+_NOTHING_TO_WORKERS = {
+    *LIVE_KEYS,
+    *("host", "port", "allow_no_keys", "secrets_file", "shutdown_grace_s", "served_name", "compile_cache"),
+    *("remote_prefill", "restart_wait_s", "ray_address", "routers", "worker_addresses"),
 }
 
 
@@ -41,7 +32,7 @@ class Label(NamedTuple):
     @classmethod
     def of(cls, config: Config, group: Group) -> Self:
         pools = [(pool.engine(), pool.node_resource) for pool in map(config.pool, ROLES)]
-        keys = config.model_dump_json(include=_WORKER_KEYS) + json.dumps(pools)
+        keys = config.model_dump_json(exclude={*_NOTHING_TO_WORKERS, *ROLES}) + json.dumps(pools)
         return cls(namespace(config), sha256(keys.encode()).hexdigest()[:8], config.roles_change, group)
 
     @classmethod

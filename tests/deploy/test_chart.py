@@ -7,7 +7,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
-from ekiden.config.live import _LIVE_KEYS
+from ekiden.config.live import LIVE_KEYS
 from ekiden.config.schema import Config, Pool
 from tests.support.helm import CHART, ROOT, RefusedError, Release
 
@@ -41,7 +41,7 @@ def test_the_values_schema_names_every_key_of_the_config():
 
 
 def test_live_keys_change_no_pod():
-    assert set(LIVE_EDITS) == {key.partition(".")[0] for key in _LIVE_KEYS}
+    assert set(LIVE_EDITS) == {key.partition(".")[0] for key in LIVE_KEYS}
     assert changed_pods(config=LIVE_EDITS) == set()
     before, after = Release(example="v6e-one-host"), Release(example="v6e-one-host", config=LIVE_EDITS)
     assert before.one("RayCluster") == after.one("RayCluster")
@@ -56,6 +56,7 @@ def test_live_keys_change_no_pod():
         ({"image": {"tag": "next"}}, {"controller", "router", "head", "rollout", "tpu-2x2"}),
         ({"workers": {"nodeSelector": {"spot": "true"}}}, {"rollout", "tpu-2x2"}),
         ({"config": {"model": "Qwen/Qwen3-8B"}}, "all"),
+        ({"config": {"speculation": "none"}}, "all"),  # a prediction head has a layer in every page
         ({"config": {"decode": {"tensor_parallel": 8}}}, "all"),
         ({"tlsSecret": "certificates"}, "all"),
     ],

@@ -3,7 +3,7 @@ The RayCluster's name. It changes with whatever old and new workers cannot diffe
 such a change replaces the cluster, and no router meets the workers of another model.
 */}}
 {{- define "ekiden.cluster" -}}
-{{- $model := pick .Values.config "model" "tokenizer" "hardware" "runner" "dtype" "quantization" "kv_dtype" "state_dtype" "page_size" "kv_transfer" }}
+{{- $model := pick .Values.config "model" "tokenizer" "hardware" "runner" "dtype" "quantization" "kv_dtype" "state_dtype" "speculation" "page_size" "kv_transfer" }}
 {{- $groups := (include "ekiden.topology" . | fromJson).groups | keys | sortAlpha }}
 {{- $shared := list $model $groups .Chart.Annotations .Values.existingSecret .Values.tlsSecret .Values.head.faultTolerance }}
 {{- printf "%s-%s" .Release.Name (toJson $shared | sha256sum | trunc 5) }}
