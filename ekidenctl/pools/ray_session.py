@@ -39,30 +39,48 @@ def ray_session(address: str | None, namespace: str) -> Iterator[None]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or any busy process starves the workers)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps every port on loopback, on Linux too
+        # Ray starts as many processes at once as it is told of CPUs, which would be one.
+        os.environ["RAY_worker_maximum_startup_concurrency"] = str(os.cpu_count())  # noqa: SIM112
     import ray
-    from ray.exceptions import AuthenticationError
 
     try:
         if address is None:
-            ray.init(
-                address="local",
-                namespace=namespace,
-                num_cpus=0,  # or Ray would start an idle process for each core
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
+            _start(namespace)
         else:
-            try:
-                ray.init(address=address, namespace=namespace, logging_level=logging.ERROR)
-            except AuthenticationError:
-                raise EkidenError(
-                    f"cannot join the Ray cluster at {address} without its token. Set RAY_AUTH_TOKEN; "
-                    "or RAY_AUTH_MODE=disabled, for a cluster that has none."
-                ) from None
-            except (ConnectionError, ValueError) as error:
-                raise EkidenError(f"cannot join the Ray cluster at {address}: {error}") from None
+            _join(address, namespace)
         with redirect_stdout(RequestLinesOnly()):
             yield
     finally:
         ray.shutdown()
+
+
+def _start(namespace: str) -> None:
+    import ray
+    from ray._private.node import Node
+
+    # `ray.init` has no option to leave out the autoscaler, which has no nodes to add here, or the dashboard's
+    # server, which is left with usage statistics to send. They would take 190 MiB, and the second is awaited.
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    ray.init(
+        address="local",
+        namespace=namespace,
+        num_cpus=0,  # or Ray would start an idle process for each core
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+    )
+
+
+def _join(address: str, namespace: str) -> None:
+    import ray
+    from ray.exceptions import AuthenticationError
+
+    try:
+        ray.init(address=address, namespace=namespace, logging_level=logging.ERROR)
+    except AuthenticationError:
+        raise EkidenError(
+            f"cannot join the Ray cluster at {address} without its token. Set RAY_AUTH_TOKEN; "
+            "or RAY_AUTH_MODE=disabled, for a cluster that has none."
+        ) from None
+    except (ConnectionError, ValueError) as error:
+        raise EkidenError(f"cannot join the Ray cluster at {address}: {error}") from None
