@@ -1,6 +1,8 @@
 """Reading a trace. Its format follows from its content."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +25,17 @@ class Trace:
     requests: list[TimedRequest] = field(default_factory=list)  # in the order of time
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace has no cycles, and each full collection would walk all of it that has been read."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collections()
 def read_trace(path: Path) -> Trace:
     files: dict[str, list[Conversation | TimedRequest]] = {}
     first_files: dict[str, str] = {}  # by format
