@@ -10,6 +10,7 @@ from typing import Protocol
 import grpc
 
 from ekiden.core.messages import Command, Hello, Report
+from ekiden.patience import until_stuck
 from ekiden.rpc import wire, worker_pb2, worker_pb2_grpc
 from ekiden.rpc.channels import open_channel, refusal
 
@@ -20,7 +21,6 @@ _GUESSES_PER_S = 50  # each takes the loop that writes tokens up to a millisecon
 _DISCOVERY_PERIOD_S = 0.5
 _GREETING_TIMEOUT_S = 5
 _SILENCE_S = 5  # a worker reports at least once a second
-_NAP_S = 0.25
 _COMMANDS_PER_MESSAGE = 16  # prompts of a million tokens stay below the message limit
 
 Call = grpc.aio.StreamStreamCall
@@ -74,7 +74,7 @@ class Link:
         self.address = address
         self.tried = self.connected = self._has_answered = False
         self.refusal: str | None = None
-        self._silent_s = 0.0
+        self._reports = 0  # on this connection
         self._listener = listener
         self._outbox: list[Command] = []
         self._has_mail = asyncio.Event()
@@ -106,7 +106,7 @@ class Link:
         if greeting is None or not self._listener.on_hello(self.address, wire.decode_hello(greeting.hello)):
             return
         self.tried = self.connected = self._has_answered = True
-        self.refusal, self._silent_s = None, 0
+        self.refusal, self._reports = None, 0
         try:
             async with asyncio.TaskGroup() as tasks:  # so that a fault in writing is not silent
                 writer = tasks.create_task(self._write(call))
@@ -120,21 +120,16 @@ class Link:
             self._outbox.clear()
 
     async def _read(self, news: AsyncIterator[worker_pb2.News]) -> None:
-        expected = 0
         with suppress(grpc.aio.AioRpcError):
             async for message in news:
-                if message.report.number != expected:
+                if message.report.number != self._reports:
                     log.warning("reports from %s were lost; connecting afresh", self.address)
                     return
-                expected += 1
-                self._silent_s = 0
+                self._reports += 1
                 self._listener.on_report(self.address, wire.decode_report(message.report))
 
     async def _outlast_silence(self) -> None:
-        """It counts naps, not the clock, so that a pause of this process is not held against the worker."""
-        while self._silent_s < _SILENCE_S:
-            await asyncio.sleep(_NAP_S)
-            self._silent_s += _NAP_S
+        await until_stuck(lambda: self._reports, lambda _: _SILENCE_S)
         log.warning("%s has been silent for %d s", self.address, _SILENCE_S)
 
     async def _write(self, call: "Call[worker_pb2.Commands, worker_pb2.News]") -> None:

@@ -17,6 +17,7 @@ from ekiden.config.live import LiveConfig
 from ekiden.config.schema import Config
 from ekiden.config.topology import Group
 from ekiden.core.errors import EkidenError
+from ekiden.patience import until_stuck
 from ekiden.rpc.draining import drain_workers
 from ekidenctl.pools.actors import RouterActor, WorkerActor
 from ekidenctl.pools.labels import Label
@@ -149,15 +150,17 @@ async def _keep_alive(name: str, run: Callable[[], Awaitable[None]], on_failure:
 
 
 async def _answers(calls: Sequence[Awaitable[Any]], *, ready: bool) -> list[Any]:
-    """The time is counted in turns of the loop, so that a pause of this process condemns nobody."""
     limit_s = _FROZEN_S if ready else _FROZEN_AT_START_S
     answers = asyncio.gather(*calls)
     answers.add_done_callback(lambda done: done.exception())  # for one that comes after we have gone
-    for _ in range(round(limit_s / _CHECK_S)):
-        await asyncio.wait([answers], timeout=_CHECK_S)
-        if answers.done():
-            return answers.result()
-    raise EkidenError(f"it has not answered for {limit_s} s")
+    frozen = asyncio.create_task(until_stuck(answers.done, lambda _: limit_s))
+    try:
+        await asyncio.wait([answers, frozen], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        frozen.cancel()
+    if not answers.done():
+        raise EkidenError(f"it has not answered for {limit_s} s")
+    return answers.result()
 
 
 def _spawn(kind: type, options: dict[str, Any], *arguments: object) -> Any:

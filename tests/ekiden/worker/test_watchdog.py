@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ekiden import patience
 from ekiden.core.errors import EkidenError
 from ekiden.worker import watchdog
 
@@ -30,7 +31,7 @@ def test_health_follows_the_devices_progress(monkeypatch, calls, outcome):
     def naps():
         for expected_s, true_s in calls:
             device.unfinished = {} if expected_s is None else {object(): expected_s}
-            yield from range(int(true_s / watchdog._NAP_S))
+            yield from range(int(true_s / patience.NAP_S))
 
     left = naps()
 
@@ -42,6 +43,6 @@ def test_health_follows_the_devices_progress(monkeypatch, calls, outcome):
         with suppress(TimeoutError):
             await watchdog.watch_device("decode-0", device, timeout_s=10)
 
-    monkeypatch.setattr(watchdog, "asyncio", SimpleNamespace(sleep=nap))
+    monkeypatch.setattr(patience, "asyncio", SimpleNamespace(sleep=nap))
     with outcome:
         asyncio.run(watch())
