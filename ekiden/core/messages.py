@@ -109,7 +109,7 @@ class Status(IntEnum):
     PARKED = 2
     STOP = 3
     LENGTH = 4
-    INVALID = 5
+    INVALID = 5  # the request is at fault, though that may show only midway
     FAILED = 6
 
     @property

@@ -1,6 +1,5 @@
 """Where each reply stands in its grammar, and which tokens may come next."""
 
-import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
@@ -17,8 +16,6 @@ from ekiden.core.request import Request, Tokens
 from ekiden.grammar.compile import GrammarError, compile_grammar, load_vocabulary
 from ekiden.models.source import fetch
 
-log = logging.getLogger(__name__)
-
 # Compiled grammars that are kept: how many, and how much source, which is the best guide to their size.
 _MAX_GRAMMARS = 64
 _MAX_GRAMMAR_CHARS = 4 << 20
@@ -28,8 +25,8 @@ class Matcher:
     """One reply's."""
 
     def __init__(self, start: LLMatcher, request: Request, vocabulary: LLTokenizer) -> None:
-        self.inner = start.deep_copy()
-        self._id = request.id
+        self._start, self.inner = start, start.deep_copy()
+        self.problem = ""  # why llguidance has given up, if it can say more than that no token fits
         self._consumed = self._guessed = 0
         self._stops = [token for token in request.stop_tokens if 0 <= token < vocabulary.vocab_size]
         # llguidance has its own guess at what ends a reply.
@@ -39,7 +36,10 @@ class Matcher:
 
     def catch_up(self, generated: Tokens) -> None:
         """A token that does not fit leaves it in error, for good."""
-        self.inner.rollback(self._guessed)
+        if self._guessed and self.inner.is_error():  # llguidance cannot back out of a guess's dead end
+            self.inner, self._consumed = self._start.deep_copy(), 0
+        else:
+            self.inner.rollback(self._guessed)
         self.inner.consume_tokens(generated[self._consumed :].tolist())
         self._consumed, self._guessed = len(generated), 0
 
@@ -54,9 +54,8 @@ class Matcher:
     def amend(self, mask: NDArray[np.uint32]) -> None:
         """Allow the stop tokens exactly if the grammar accepts, and nothing after an error."""
         if self.inner.is_error():
-            log.warning(
-                "%s cannot follow its grammar: %s", self._id, self.inner.get_error().partition("\n")[0]
-            )
+            problem = self.inner.get_error().partition("\n")[0]
+            self.problem = "" if problem.startswith("NoExtension") else problem  # that is, no token fits
             mask[:] = 0
             return
         for token in self._withheld:

@@ -9,7 +9,7 @@ from ekiden.cache.manager import CacheManager
 from ekiden.core.messages import Cancel, Fetch, Load, Order, Output, Park, Resume, SetRole, Start, Status
 from ekiden.core.request import Logprobs, Request
 from ekiden.core.runner import RunnerInfo
-from ekiden.core.step import StepPlan, StepResult
+from ekiden.core.step import NONE_ALLOWED, NOT_FINITE, StepPlan, StepResult
 from ekiden.cost.model import StepCosts
 from ekiden.scheduler.draft import Draft, Grant
 from ekiden.scheduler.grammars import Constrained, Grammars
@@ -26,6 +26,7 @@ from ekiden.scheduler.vetting import problem_of
 TokenIds = collections.abc.Sequence[int]
 Scores = collections.abc.Sequence[Logprobs]
 _RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one goes with every token
+_FAILURES = {NOT_FINITE: Status.FAILED, NONE_ALLOWED: Status.INVALID}
 
 
 class Scheduler:
@@ -141,6 +142,11 @@ class Scheduler:
                 self._roster.remove(sequence, sequence.arrived_s)
                 self._outputs.append(Output(request_id, status=Status.INVALID, error=problem))
 
+    def grammar_stuck(self, request_id: str, problem: str) -> None:
+        """Why its masks are empty. The request ends with the first such draw that counts."""
+        if sequence := self._roster.get(request_id):
+            sequence.dead_end = problem
+
     def take_constrained(self) -> list[Constrained]:
         """The newest plan's draws that need masks, once those can be made. No plan is made before that."""
         return self._grammars.take_constrained(earlier_plans=len(self._in_flight) > 1)
@@ -237,10 +243,11 @@ class Scheduler:
         """Whether the sequence goes on."""
         if not sequence.endings.isdisjoint(tokens):
             last = next(index for index, token in enumerate(tokens) if token in sequence.endings)
-            stopped = tokens[last] >= 0
-            tokens, scores = tokens[: last + stopped], scores[: last + stopped]
+            status = _FAILURES.get(tokens[last], Status.STOP)
+            kept = last + (status is Status.STOP)
+            tokens, scores = tokens[:kept], scores[:kept]
             sequence.tokens.extend(tokens)
-            self._end(sequence, Status.STOP if stopped else Status.FAILED, tokens, scores, now)
+            self._end(sequence, status, tokens, scores, now)
             return False
         sequence.tokens.extend(tokens)
         length = len(sequence.tokens)
@@ -260,6 +267,8 @@ class Scheduler:
             state = self.cache.snapshots.names(table, length) if self.cache.layout.state and length else []
             self.leases.open(sequence.id, table.hashes(0, length) + state, now)
         self._roster.remove(sequence, now)
-        cause = ", or its grammar allowed no token" if sequence.request.grammar else ""
-        error = f"the model's logits were not finite{cause}" if status is Status.FAILED else ""
+        error = "the model's logits were not finite" if status is Status.FAILED else ""
+        if status is Status.INVALID:
+            number = len(sequence.tokens) - sequence.prompt_length + 1
+            error = f"the grammar cannot be followed at token {number} of the reply: {sequence.dead_end}"
         self._outputs.append(Output(sequence.id, tokens, status, sequence.cached_tokens, error, scores))

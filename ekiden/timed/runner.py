@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ekiden.cache.leases import Location
 from ekiden.core.request import Logprobs
 from ekiden.core.runner import Frame, Pending, RunnerInfo
-from ekiden.core.step import Span, StepPlan, StepResult, StepShape, kept_draws
+from ekiden.core.step import NONE_ALLOWED, Span, StepPlan, StepResult, StepShape, kept_draws
 from ekiden.cost.model import Link, StepCosts
 from ekiden.timed.work import work_of
 
@@ -105,7 +105,7 @@ def _draws(span: Span, skipped: int, count: int) -> list[int]:
 def _allowed_token(words: NDArray[np.uint32], draw: int) -> int:
     """A word and then a bit of it, which is far quicker than listing every token."""
     if not len(used := np.flatnonzero(words)):
-        return -1
+        return NONE_ALLOWED
     rest, place = divmod(draw, len(used))
     index = int(used[place])
     bits = [bit for bit in range(32) if int(words[index]) >> bit & 1]

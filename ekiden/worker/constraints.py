@@ -47,6 +47,12 @@ class Constraints:
             replies.append(Reply(matcher if request is draw.request else None, draw.generated, draw.guesses))
         return lambda: dict(zip((draw.slot for draw in draws), self._source.masks(replies), strict=True))
 
+    def tell_problems(self) -> None:
+        """Call before a step's result is applied."""
+        for request, matcher in self._matchers.values():
+            if matcher.problem:
+                self._scheduler.grammar_stuck(request.id, matcher.problem)
+
     def _forget(self, request_id: str) -> None:
         self._matchers.pop(request_id, None)
         if compiling := self._compiling.pop(request_id, None):

@@ -106,8 +106,9 @@ class Engine:
     async def _apply_steps(self) -> None:
         """One task takes them all. With a task each, two steps that had both ended could swap places."""
         while True:
-            step = await self._steps.get()
-            self._scheduler.apply(await step, monotonic())
+            result = await (await self._steps.get())
+            self._constraints.tell_problems()
+            self._scheduler.apply(result, monotonic())
             self._steps_done += 1
             self.wake()
 

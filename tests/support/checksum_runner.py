@@ -15,7 +15,7 @@ import numpy as np
 from ekiden.core.layout import CacheLayout, StateLayout
 from ekiden.core.request import Logprobs
 from ekiden.core.runner import ModelIdentity, RunnerInfo
-from ekiden.core.step import MAX_MIDWAYS, Limits, StepResult, smallest_shape
+from ekiden.core.step import MAX_MIDWAYS, NONE_ALLOWED, NOT_FINITE, Limits, StepResult, smallest_shape
 from ekiden.cost.model import Costs, Link, Links, StepCosts
 
 VOCAB_SIZE = 200
@@ -36,7 +36,7 @@ def next_token(context, seed, banned=(), allowed=None):
     choices = [token for token in allowed if token not in banned] or allowed if banned else allowed
     if seed == COPYING and len(context) % 9 and len(context) > 5 and context[-5] in choices:
         return context[-5]
-    return choices[checksum(context, seed) % len(choices)] if len(choices) else -1
+    return choices[checksum(context, seed) % len(choices)] if len(choices) else NONE_ALLOWED
 
 
 def continuation(prompt, max_tokens, seed=0, stop_tokens=(), min_tokens=0):
@@ -178,7 +178,11 @@ class ChecksumRunner:
         length = len(context) - span.guesses
         context, guesses, seed = context[:length], context[length:], span.sampling.seed
         for at, guess in enumerate([*guesses, None]):
-            token = -1 if context[0] == POISON else next_token(context, seed, banned, allowed and allowed[at])
+            token = (
+                NOT_FINITE
+                if context[0] == POISON
+                else next_token(context, seed, banned, allowed and allowed[at])
+            )
             if span.sampling.penalises:
                 counted, _ = self._histories[span.slot]
                 assert counted == context

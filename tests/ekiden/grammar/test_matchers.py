@@ -149,3 +149,13 @@ def test_compiled_grammars_are_kept_within_bounds(matchers, monkeypatch):
     for tenant in b"one", b"other", b"one":
         start(matchers, 'start: "e"', tenant=tenant)
     assert [grammar[8] for grammar in compiled] == list("abcbddee")
+
+
+def test_a_guess_that_leads_to_a_dead_end_counts_only_if_it_is_drawn(matchers):
+    grammar = 'start: "1" ("2" never | "3" "4")\nnever: never "5"'
+    one, two, three, four = (encode(digit)[0] for digit in "1234")
+    for drawn, following in (three, [four]), (two, []):
+        matcher = start(matchers, grammar)
+        [masks] = matchers.masks([Reply(matcher, token_array([one]), [two])])
+        assert (tokens_of(masks[: len(masks) // 2]), any(masks[len(masks) // 2 :])) == ([two, three], False)
+        assert allowed(matchers, matcher, [one, drawn]) == following

@@ -265,8 +265,14 @@ def test_a_finished_grammar_stops_despite_min_tokens_and_bias(folder, runners):
 
 
 def test_a_bad_grammar_or_a_failed_matcher_ends_that_request_alone(folder, runners, alone):
-    # The only token that this grammar allows is a stop token, which it does not allow there.
-    bad = [replace(EVERYTHING, grammar=grammar) for grammar in ("start: nothing", 'start: "hi" <[2]> "ho"')]
+    causes = {
+        "start: nothing": "nothing",
+        # The only token that this grammar allows is a stop token, which it does not allow there.
+        'start: "hi" <[2]> "ho"': "grammar cannot be followed at token 2 of the reply: no token",
+        'start: "hi" /[0-9]/ never\nnever: never "x"': "of the reply: no token",
+        'start: "hi" /[0-9]/ endless\nendless: "x" endless': "of the reply: parser error: Too many items",
+    }
+    bad = [replace(EVERYTHING, grammar=grammar) for grammar in causes]
 
     async def run():
         async with workers(folder, {"decode-0": runners[0]}) as cluster:
@@ -274,12 +280,12 @@ def test_a_bad_grammar_or_a_failed_matcher_ends_that_request_alone(folder, runne
                 *(reply(cluster, job) for job in [EVERYTHING, *bad]), return_exceptions=True
             )
 
-    good, invalid, failed = asyncio.run(run())
+    good, *errors = asyncio.run(run())
     assert_same(good, alone[-1])
-    assert isinstance(invalid, JobError)
-    assert (invalid.kind, failed.kind) == ("invalid", "failed")
-    assert "nothing" in str(invalid)
-    assert "grammar" in str(failed)
+    for error, cause in zip(errors, causes.values(), strict=True):
+        assert isinstance(error, JobError)
+        assert error.kind == "invalid"
+        assert cause in str(error)
 
 
 def test_a_timed_worker_follows_grammars_and_gives_logprobs(folder, runners):
