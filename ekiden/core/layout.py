@@ -17,6 +17,11 @@ def bytes_of(dtype: str) -> int:
     return int(re.findall(r"\d+", dtype)[0]) // 8
 
 
+def unsigned(item_bytes: int) -> str:
+    """The type that holds a number's bits."""
+    return f"uint{8 * item_bytes}"
+
+
 @dataclass(frozen=True, slots=True)
 class StateLayout:
     """One sequence's recurrent state. A layer has a matrix for each value head, and its last few inputs."""
@@ -59,7 +64,7 @@ class CacheLayout:
     @property
     def frame_dtype(self) -> str:
         """Frames are plain bits, so that nothing on their way takes a snapshot's bytes for numbers."""
-        return f"uint{8 * bytes_of(self.dtype)}"
+        return unsigned(bytes_of(self.dtype))
 
     @property
     def snapshot_pages(self) -> int:

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from ekiden.core.layout import unsigned
 from ekiden.ops.platform import on_cpu
 
 
 def stored_dtype(dtype: DTypeLike) -> str:
     """What an XLA form keeps numbers of `dtype` in, where it updates them in place."""
-    bits = 8 * jnp.dtype(dtype).itemsize
-    return "float32" if bits == 32 else f"uint{bits}"
+    item_bytes = jnp.dtype(dtype).itemsize
+    return "float32" if item_bytes == 4 else unsigned(item_bytes)
 
 
 def to_bits(array: jax.Array) -> jax.Array:
-    return reinterpret(array, f"uint{8 * array.dtype.itemsize}")
+    return reinterpret(array, unsigned(array.dtype.itemsize))
 
 
 def reinterpret(array: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -19,6 +19,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.stages import Lowered
 
+from ekiden.core.layout import unsigned
 from ekiden.models.sharding import MESH_AXIS, RANK_AXIS
 from ekiden.models.transformer import Pools, States
 from ekiden.models.words import regroup
@@ -111,8 +112,8 @@ class SnapshotPrograms:
         matrix_bytes, tap_bytes = jnp.dtype(state.dtype).itemsize, jnp.dtype(state.taps_dtype).itemsize
         matrix_shape = (layers, state.value_heads, state.key_dim, state.value_dim)
         edge = math.prod(matrix_shape) // heads * matrix_bytes // records.dtype.itemsize
-        matrices = self._regroup(records[:, :edge], f"uint{8 * matrix_bytes}").reshape(heads, layers, -1)
-        taps = self._regroup(records[:, edge:], f"uint{8 * tap_bytes}").reshape(heads, layers, state.taps, -1)
+        matrices = self._regroup(records[:, :edge], unsigned(matrix_bytes)).reshape(heads, layers, -1)
+        taps = self._regroup(records[:, edge:], unsigned(tap_bytes)).reshape(heads, layers, state.taps, -1)
         parts = jnp.split(jnp.moveaxis(taps, 0, 2), [state.key_dim, 2 * state.key_dim], axis=-1)
         return State(
             jnp.concatenate([part.reshape(layers, state.taps, -1) for part in parts], axis=-1),

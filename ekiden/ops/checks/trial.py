@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from ekiden.core.layout import unsigned
 from ekiden.ops.batch import Batch
 
 Jit: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -46,7 +47,7 @@ def rows_of(batch: Batch) -> list[slice]:
 
 
 def bits_of(array: NDArray[Any]) -> NDArray[Any]:
-    return array.view(f"uint{8 * array.itemsize}")
+    return array.view(unsigned(array.itemsize))
 
 
 def silu(x: NDArray[Any]) -> NDArray[Any]:
