@@ -154,13 +154,14 @@ class Packer:
     def _tokens(self, spans: Sequence[Span]) -> list[int]:
         """A token that is still on the device travels as the complement of its slot."""
         tokens: list[int] = []
+        known = [token for span in spans if span.tokens for token in span.tokens]
+        check_ids("token", known, range(self.info.identity.vocab_size))
         for span in spans:
             if span.length != (1 if span.tokens is None else len(span.tokens)):
                 raise ValueError(f"A span of length {span.length} has another number of tokens.")
             if span.tokens is None:
                 tokens.append(~span.slot)
             else:
-                check_ids("token", span.tokens, range(self.info.identity.vocab_size))
                 tokens.extend(span.tokens)
         return tokens
 
@@ -225,7 +226,8 @@ def _fields(words: Buffer, shape: StepShape) -> list[Buffer]:
 
 
 def check_ids(kind: str, ids: Sequence[int], allowed: range) -> None:
-    if min(ids) < allowed.start or max(ids) >= allowed.stop:
+    numbers = np.asarray(ids)
+    if numbers.size and (numbers.min() < allowed.start or numbers.max() >= allowed.stop):
         raise _out_of_range(kind, allowed)
 
 

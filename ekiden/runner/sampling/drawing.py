@@ -9,7 +9,8 @@ import numpy as np
 
 from ekiden.core.request import Logprobs
 from ekiden.core.step import Span, StepResult, kept_draws
-from ekiden.runner.sampling.packing import Ints, unpack_logprobs
+from ekiden.runner.packing import Ints
+from ekiden.runner.sampling.packing import unpack_logprobs
 
 Block: TypeAlias = list[tuple[int, int] | None]
 """For each row, a span's index in the plan and how many of its guesses come before this draw. Or a gap."""

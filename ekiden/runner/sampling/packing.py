@@ -1,19 +1,17 @@
 """The int32 arrays that go into a draw and come out of it, as the host and the device see them."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpy.typing import NDArray
 
 from ekiden.core.request import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from ekiden.ops.guesses import Guesses
 from ekiden.ops.sampling import Draws
 from ekiden.ops.steering import BIAS_ENTRIES, Steering
-
-Ints: TypeAlias = NDArray[np.int32]
+from ekiden.runner.packing import Ints, check_ids
 
 _FLOATS = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
 _INTS = "slot", "top_k", "biases", "logprobs", "position", "constrained", "depth", "guess"
@@ -62,8 +60,9 @@ def unpack_rows(words: jax.Array) -> tuple[jax.Array, Draws, Steering, Guesses]:
 def pack_biases(sampling: Sampling, vocab_size: int) -> Ints:
     """A row of the biases that `steer` takes."""
     tokens, values = zip(*sampling.logit_bias, strict=True)
-    if len(tokens) > BIAS_ENTRIES or min(tokens) < 0 or max(tokens) >= vocab_size:
-        raise ValueError(f"A logit bias has up to {BIAS_ENTRIES} token ids, between 0 and {vocab_size - 1}.")
+    if len(tokens) > BIAS_ENTRIES:
+        raise ValueError(f"A logit bias has up to {BIAS_ENTRIES} tokens.")
+    check_ids("logit bias's token", tokens, range(vocab_size))
     row = np.zeros((2, BIAS_ENTRIES), np.int32)
     row[0, : len(tokens)] = tokens
     row[1, : len(tokens)].view(np.float32)[:] = np.minimum(values, _HUGE)

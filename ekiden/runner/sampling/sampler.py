@@ -7,8 +7,8 @@ import jax
 from ekiden.core.request import token_array
 from ekiden.core.runner import Pending
 from ekiden.core.step import History, Span, StepPlan, StepResult
+from ekiden.runner.packing import Ints
 from ekiden.runner.sampling.drawing import Drawing, in_blocks
-from ekiden.runner.sampling.packing import Ints
 from ekiden.runner.sampling.programs import SamplingExecutables
 from ekiden.runner.sampling.slots import Draw, Slots
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from ekiden.core.request import Sampling
 from ekiden.core.step import History
 from ekiden.ops.steering import count_history
-from ekiden.runner.sampling.packing import ROW, ROW_WORDS, Ints, pack_biases, pack_row
+from ekiden.runner.packing import Ints, check_ids
+from ekiden.runner.sampling.packing import ROW, ROW_WORDS, pack_biases, pack_row
 from ekiden.runner.sampling.programs import SamplingExecutables
 
 
@@ -48,10 +49,8 @@ class Slots:
 
     def count(self, slot: int, history: History) -> None:
         """From here on the device counts, since a step is launched before the host has the last token."""
-        tokens = np.array(history.tokens, np.int32)
-        if tokens.view(np.uint32).max(initial=0) >= self._vocab_size:
-            raise ValueError(f"A token id is not between 0 and {self._vocab_size - 1}.")
-        row = count_history(tokens, history.prompt_length, self._vocab_size)
+        check_ids("token", history.tokens, range(self._vocab_size))
+        row = count_history(np.array(history.tokens, np.int32), history.prompt_length, self._vocab_size)
         self._counts = self._run.store_counts(self._counts, np.int32(slot), row)
 
     def split_masks(self, masks: bytes, draws: int) -> Ints:
