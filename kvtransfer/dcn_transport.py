@@ -7,8 +7,6 @@ stalled peer. Leases and the request for each frame go over gRPC.
 import asyncio
 import secrets
 import socket
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -19,7 +17,6 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 from jax.experimental import transfer
 
-from ekiden.cache.leases import Offer
 from ekiden.core.errors import EkidenError, TransferError
 from ekiden.core.layout import CacheLayout
 from ekiden.core.messages import Source
@@ -29,7 +26,7 @@ from ekiden.rpc import pages_pb2, pages_pb2_grpc
 from ekiden.rpc.channels import join_address
 from ekiden.worker.transport import Peer
 from kvtransfer.control import failures, refusals
-from kvtransfer.grpc_transport import GrpcPeer, GrpcTransport
+from kvtransfer.grpc_transport import Detour, GrpcTransport
 
 _SOCKETS = 2
 _COPIES = 8
@@ -44,7 +41,7 @@ def checksum(frame: jax.Array) -> jax.Array:
     return jnp.sum(bits * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1))
 
 
-class DcnTransport(pages_pb2_grpc.DcnServicer):
+class DcnTransport(GrpcTransport, pages_pb2_grpc.DcnServicer):
     """A frame goes from the source's first device to the receiver's, so their layouts do not matter.
 
     It is never staged in JAX's unpinned host memory, which is known to corrupt bfloat16.
@@ -56,10 +53,10 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
                 f"kv_transfer: dcn has no authentication, so it does not listen on {host}. "
                 "Give --host the address at which other workers reach this one."
             )
+        super().__init__()
         self._device = device
         self._layout = runner.info.identity.layout
         self._timeout_s = timeout_s
-        self._grpc = GrpcTransport()
         self._connections: dict[str, Any] = {}
         self._fetches: set[asyncio.Task[Frame]] = set()
         try:
@@ -74,28 +71,27 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
             ) from error
 
     def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
-        self._own = own
-        self._grpc.attach(worker_id, server, own, layout)
+        super().attach(worker_id, server, own, layout)
         pages_pb2_grpc.add_DcnServicer_to_server(self, server)
 
     def reach(self, source: Source) -> tuple[Peer, str]:
-        return DcnPeer(self._grpc.reach(source)[0], self), "dcn"
+        return Detour(self._peer_at(source), self._fetch), "dcn"
 
     async def close(self) -> None:
         for fetch in self._fetches:
             fetch.cancel()
-        await self._grpc.close()
+        await super().close()
 
     async def Display(self, request: pages_pb2.FrameRequest, context: Any) -> pages_pb2.Displayed:
         async with refusals(context):
             frame = await self._own.read(request.lease, request.first, request.count)
         return await self._display(frame)
 
-    async def fetch(self, control: GrpcPeer, request: pages_pb2.FrameRequest) -> Frame:
+    async def _fetch(self, channel: grpc.aio.Channel, request: pages_pb2.FrameRequest) -> Frame:
         """If the caller is cancelled, the frame is still collected, which frees it at the source."""
 
         async def ask_and_collect() -> Frame:
-            call = pages_pb2_grpc.DcnStub(control.channels[0]).Display(request, timeout=self._timeout_s)
+            call = pages_pb2_grpc.DcnStub(channel).Display(request, timeout=self._timeout_s)
             with failures(call):
                 displayed = await call
             return await self._collect(displayed, request.count)
@@ -167,16 +163,3 @@ class DcnTransport(pages_pb2_grpc.DcnServicer):
 
     def _deadline(self) -> datetime:
         return datetime.now() + timedelta(seconds=self._timeout_s)
-
-
-@dataclass(frozen=True, slots=True)
-class DcnPeer:
-    control: GrpcPeer
-    transport: DcnTransport
-
-    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
-        return self.control.lease(lease_id, hashes)
-
-    async def read(self, lease_id: str, first: int, count: int) -> Frame:
-        request = pages_pb2.FrameRequest(lease=lease_id, first=first, count=count)
-        return await self.transport.fetch(self.control, request)

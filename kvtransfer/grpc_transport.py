@@ -1,7 +1,8 @@
 """Frames over gRPC: works between any two workers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 from weakref import WeakValueDictionary
@@ -28,28 +29,33 @@ _CONNECTIONS_PER_PEER = 2
 
 
 class GrpcTransport:
+    """The others extend it, since their leases go this way too."""
+
     def __init__(self) -> None:
         self._peers: dict[str, GrpcPeer] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
-        self._own = own
+        self._id, self._own = worker_id, own
         self._layout = layout
         pages_pb2_grpc.add_PagesServicer_to_server(LeaseService(own), server)
         read: Any = grpc.unary_stream_rpc_method_handler(self._send, pages_pb2.FrameRequest.FromString)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, {"Read": read})])
 
-    def reach(self, source: Source) -> tuple["GrpcPeer", str]:
-        # A channel that has failed backs off for up to minutes, though its worker may be back.
-        self._peers = {address: peer for address, peer in self._peers.items() if not peer.failed}
-        if source.address not in self._peers:
-            self._peers[source.address] = GrpcPeer(source.address, self._layout)
-        return self._peers[source.address], "grpc"
+    def reach(self, source: Source) -> tuple[Peer, str]:
+        return self._peer_at(source), "grpc"
 
     async def close(self) -> None:
         for peer in self._peers.values():
             for channel in peer.channels:
                 await channel.close()
+
+    def _peer_at(self, source: Source) -> "GrpcPeer":
+        # A channel that has failed backs off for up to minutes, though its worker may be back.
+        self._peers = {address: peer for address, peer in self._peers.items() if not peer.failed}
+        if source.address not in self._peers:
+            self._peers[source.address] = GrpcPeer(source.address, self._layout)
+        return self._peers[source.address]
 
     async def _send(
         self, request: pages_pb2.FrameRequest, context: grpc.aio.ServicerContext[Any, bytes]
@@ -98,6 +104,21 @@ class GrpcPeer:
                 else:
                     break
         raise TransferError("a frame arrived with the wrong length or checksum")
+
+
+@dataclass(frozen=True, slots=True)
+class Detour:
+    """A peer whose frames take another way. They are asked for on the channel that has the leases."""
+
+    control: GrpcPeer
+    fetch: Callable[[grpc.aio.Channel, pages_pb2.FrameRequest], Awaitable[Frame]]
+
+    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
+        return self.control.lease(lease_id, hashes)
+
+    async def read(self, lease_id: str, first: int, count: int) -> Frame:
+        request = pages_pb2.FrameRequest(lease=lease_id, first=first, count=count)
+        return await self.fetch(self.control.channels[0], request)
 
 
 def _bytes_of(frame: Frame) -> NDArray[np.uint8]:

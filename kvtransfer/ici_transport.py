@@ -1,12 +1,11 @@
 """Frames from device to device, between the workers of one group. Any other peer is reached over gRPC."""
 
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
 
-from ekiden.cache.leases import Offer
 from ekiden.config.topology import Member
 from ekiden.core.errors import TransferError
 from ekiden.core.layout import CacheLayout
@@ -18,7 +17,7 @@ from ekiden.rpc.group_pb2 import Crossing
 from ekiden.worker.transport import Peer
 from kvtransfer.control import failures, refusals
 from kvtransfer.ferry import Ferry
-from kvtransfer.grpc_transport import GrpcPeer, GrpcTransport
+from kvtransfer.grpc_transport import Detour, GrpcTransport
 
 
 def make_ici_transports(host: Host) -> dict[Member, "IciTransport"]:
@@ -37,28 +36,22 @@ class Links:
     near: dict[str, Peer] = field(default_factory=dict)
 
 
-class IciTransport(pages_pb2_grpc.IciServicer):
+class IciTransport(GrpcTransport, pages_pb2_grpc.IciServicer):
     def __init__(self, links: Links) -> None:
+        super().__init__()
         self._links = links
-        self._grpc = GrpcTransport()
 
     def attach(self, worker_id: str, server: grpc.aio.Server, own: Peer, layout: CacheLayout) -> None:
-        self._id = worker_id
-        self._own = own
         self._links.near[worker_id] = own
-        self._grpc.attach(worker_id, server, own, layout)
+        super().attach(worker_id, server, own, layout)
         pages_pb2_grpc.add_IciServicer_to_server(self, server)
 
     def reach(self, source: Source) -> tuple[Peer, str]:
         if source.worker in self._links.near:
             return self._links.near[source.worker], "ici"
-        peer, link = self._grpc.reach(source)
         if self._links.ferry and source.worker in self._links.afar:
-            return FarPeer(peer, self._links.ferry, self._id), "ici"
-        return peer, link
-
-    async def close(self) -> None:
-        await self._grpc.close()
+            return Detour(self._peer_at(source), partial(self._fetch, self._links.ferry)), "ici"
+        return super().reach(source)
 
     async def Book(self, request: pages_pb2.BookRequest, context: Any) -> pages_pb2.Booked:
         wanted, ferry = request.frame, self._links.ferry
@@ -72,23 +65,10 @@ class IciTransport(pages_pb2_grpc.IciServicer):
             ferry.book(crossing, frame)
         return pages_pb2.Booked()
 
-
-@dataclass(frozen=True, slots=True)
-class FarPeer:
-    """On another host of this slice."""
-
-    control: GrpcPeer
-    ferry: Ferry
-    receiver: str
-
-    def lease(self, lease_id: str, hashes: list[bytes]) -> AsyncGenerator[Offer]:
-        return self.control.lease(lease_id, hashes)
-
-    async def read(self, lease_id: str, first: int, count: int) -> Frame:
-        wanted = pages_pb2.FrameRequest(lease=lease_id, first=first, count=count)
-        with self.ferry.expect() as (crossing, frame):
-            request = pages_pb2.BookRequest(frame=wanted, crossing=crossing, receiver=self.receiver)
-            call = pages_pb2_grpc.IciStub(self.control.channels[0]).Book(request)
-            with failures(call):
+    async def _fetch(self, ferry: Ferry, channel: grpc.aio.Channel, wanted: pages_pb2.FrameRequest) -> Frame:
+        """From another host of this slice."""
+        with ferry.expect() as (crossing, frame):
+            request = pages_pb2.BookRequest(frame=wanted, crossing=crossing, receiver=self._id)
+            with failures(call := pages_pb2_grpc.IciStub(channel).Book(request)):
                 await call
             return await frame

@@ -19,9 +19,9 @@ class TimedTransport(GrpcTransport):
         self._group = group
         self._near, self._far = TimedLink(links.group, page_size), TimedLink(links.network, page_size)
 
-    def reach(self, source: Source) -> tuple[Peer, str]:  # type: ignore[override]
+    def reach(self, source: Source) -> tuple[Peer, str]:
         link = self._near if source.worker in self._group else self._far
-        return _TimedPull(super().reach(source)[0], link), "timed"
+        return _TimedPull(self._peer_at(source), link), "timed"
 
 
 class _TimedPull:
