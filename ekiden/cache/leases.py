@@ -28,6 +28,7 @@ class _Lease:
     pages: int = 0  # in those runs
     locations: list[Location] = field(default_factory=list)  # the same pages, one by one
     final: bool = False
+    sent: int = 0  # pages
 
 
 class Leases:
@@ -55,15 +56,17 @@ class Leases:
         lease = self._get(lease_id)
         if not 0 <= first < first + count <= lease.pages:
             raise TransferError(f"lease {lease_id} does not hold {count} pages from page {first}")
-        self.renew(lease_id, now)
+        self.note_sent(lease_id, first + count, now)
         if len(lease.locations) < lease.pages:
             lease.locations = [
                 Location(pool is not self._cache.tiers.host, p) for pool, run in lease.runs for p in run
             ]
         return lease.locations[first : first + count]
 
-    def renew(self, lease_id: str, now: float) -> None:
-        self._get(lease_id).deadline_s = now + self._timeout_s
+    def note_sent(self, lease_id: str, pages: int, now: float) -> None:
+        """The receiver has asked for this many. Renews the lease."""
+        lease = self._get(lease_id)
+        lease.sent, lease.deadline_s = max(lease.sent, pages), now + self._timeout_s
 
     def extend(self) -> None:
         """Take hold of pages that have been published since."""
@@ -81,13 +84,14 @@ class Leases:
         for lease_id in [key for key, lease in self._leases.items() if lease.deadline_s <= now]:
             self.release(lease_id)
 
-    def release(self, lease_id: str) -> None:
+    def release(self, lease_id: str, *, handed_over: bool = False) -> None:
         """The one way out, for acknowledgement, cancellation and expiry. Harmless to repeat."""
-        lease = self._leases.pop(lease_id, None)
-        if lease is not None:
+        if (lease := self._leases.pop(lease_id, None)) is None:
+            return
+        if handed_over or (lease.final and lease.sent == lease.pages):
             cede(lease.runs, lease.deadline_s - self._timeout_s)  # they can be pulled back
-            for pool, pages in lease.runs:
-                pool.unpin(pages)
+        for pool, pages in lease.runs:
+            pool.unpin(pages)
 
     def _get(self, lease_id: str) -> _Lease:
         if lease_id not in self._leases:

@@ -18,12 +18,11 @@ from ekiden.scheduler.pacer import Pacer
 from ekiden.scheduler.pulls import Pulls
 from ekiden.scheduler.role import Role
 from ekiden.scheduler.roster import Roster
-from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.sequence import Sequence, TokenIds
 from ekiden.scheduler.speculation import Bet, Speculator
 from ekiden.scheduler.state import carry_state
 from ekiden.scheduler.vetting import problem_of
 
-TokenIds = collections.abc.Sequence[int]
 Scores = collections.abc.Sequence[Logprobs]
 _RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one goes with every token
 _FAILURES = {NOT_FINITE: Status.FAILED, NONE_ALLOWED: Status.INVALID}
@@ -66,7 +65,7 @@ class Scheduler:
         sequence = self._roster.get(command.id)
         match command:
             case Cancel():
-                self.leases.release(command.id)
+                self.leases.release(command.id, handed_over=True)
                 if sequence:
                     self._roster.remove(sequence, now)
             case Fetch() if sequence and sequence.held:

@@ -11,6 +11,8 @@ from ekiden.core.request import Pace, Sampling
 from ekiden.core.step import NONE_ALLOWED, NOT_FINITE, History, Span
 from ekiden.scheduler.guessers import Head, Lookup
 
+TokenIds = collections.abc.Sequence[int]
+
 
 class Sequence:
     """There is no prefill or decode phase, only a gap between what is computed and what is known.
@@ -61,7 +63,7 @@ class Sequence:
         self.batch = self.table.dawdles = pace.batch
         self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
 
-    def advance(self, length: int, steps: int, ends_s: float, guesses: collections.abc.Sequence[int]) -> Span:
+    def advance(self, length: int, steps: int, ends_s: float, guesses: TokenIds) -> Span:
         """Count a span as done, and its guesses as wrong. Its plan is expected to end at `ends_s`."""
         start, request = self.computed, self.request
         end = start + length

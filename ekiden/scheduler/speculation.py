@@ -1,6 +1,5 @@
 """Which guesses a step verifies: those that give the most tokens a second, which may be none."""
 
-import collections.abc
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,9 +9,7 @@ from ekiden.core.step import Limits, StepShape
 from ekiden.cost.model import StepCosts, Work
 from ekiden.scheduler.guessers import LONGEST_MATCH, Odds, Proposal
 from ekiden.scheduler.pacer import Pacer, Speculation
-from ekiden.scheduler.sequence import Sequence
-
-TokenIds = collections.abc.Sequence[int]
+from ekiden.scheduler.sequence import Sequence, TokenIds
 
 _LEAST_GAIN = 1.08  # a verifying step cannot be planned ahead, and its gain is only an estimate
 # Lookup's odds are the whole worker's, and replies that copy raise them for the others, whose matches are

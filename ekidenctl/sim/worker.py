@@ -166,7 +166,7 @@ class SimWorker:
                 while pages := min(offer.pages - landed, max(1, int(_SLICE_S / page_s))):
                     landed += pages
                     yield from self._carry(peer, pages * page_s + link.fixed_s * (landed == len(pull.hashes)))
-                    leases.renew(lease_id, self._clock.now)
+                    leases.note_sent(lease_id, landed, self._clock.now)
                     self.scheduler.pulls.land(pull.id, pages, self._clock.now)
         except TransferError:
             pass
