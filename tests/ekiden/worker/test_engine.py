@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 
 from ekiden.core.request import Sampling
-from ekiden.core.settings import EngineSettings
-from ekiden.core.step import StepShape
-from ekiden.runner.build import build_runner
-from ekiden.runner.devices import claim_devices
 from ekiden.scheduler.roster import Roster
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.local_cluster import local_cluster
 from tests.support.references import tiny_reference
+from tests.support.runners import small_runner
 
 PAGE = 16
 # The others reuse only up to a snapshot. See runner/test_hybrids.py and kvtransfer/test_hybrid_tokens.py.
@@ -49,8 +46,7 @@ def model(request, tmp_path_factory):
 
     def build(step_tokens, kv_cache_gib=None):
         sizes = {"page_size": PAGE, "max_sequences": 2, "max_step_tokens": step_tokens, "max_context": 128}
-        settings = EngineSettings(str(folder), kv_cache_gib=kv_cache_gib, **sizes)
-        return build_runner(settings, claim_devices("cpu", 1), lambda _: [StepShape(step_tokens, 2)], print)
+        return small_runner(folder, shapes=[(step_tokens, 2)], kv_cache_gib=kv_cache_gib, **sizes)
 
     whole = build(70)
     return (

@@ -19,7 +19,6 @@ from ekiden.core.request import Sampling, token_array
 from ekiden.core.settings import EngineSettings
 from ekiden.core.step import StepShape
 from ekiden.cost.shape import read_shape
-from ekiden.runner.compiler import use_cache
 from ekiden.scheduler import speculation
 from ekiden.scheduler.guessers import Proposal
 from ekiden.scheduler.roster import Roster
@@ -88,17 +87,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runners(folder, tmp_path_factory):
+def runners(folder):
     """Two alike, so that one compiles for both. Each has room for only one whole context."""
     sizes = {"max_sequences": 2, "max_step_tokens": 32, "max_context": 128, "page_size": 16}
     layout, _ = engine_sizes(EngineSettings(str(folder), **sizes), read_shape(folder), "cpu")
     pages = layout.pages_for(128) + 2 * layout.snapshot_pages + 1.5
-    sizes |= {
-        "kv_cache_gib": pages * layout.page_bytes / 2**30,
-        "compile_cache": str(tmp_path_factory.mktemp("compiled")),
-    }
+    sizes["kv_cache_gib"] = pages * layout.page_bytes / 2**30
     pair = [small_runner(folder, shapes=[(32, 2), (16, 2, True)], **sizes) for _ in range(2)]
-    use_cache(None)
     compilations = pair[0].compilations
     yield pair
     assert pair[0].compilations == compilations
