@@ -17,13 +17,11 @@ import pytest
 
 from ekiden.core.settings import ROLES
 from tests.support.chaos import Clients, make_requests
-from tests.support.checkpoints import write_checkpoint
 from tests.support.pools import edit
-from tests.support.processes import FEW_SHAPES, Deployment, are_idle, wait_for
+from tests.support.processes import SHORT_OF_PAGES, Deployment, are_idle, wait_for
 
 ROUND = 20  # requests for each fault
 PATIENCE_S = 280
-POOL = FEW_SHAPES | {"kv_cache_gib": 0.001, "host_cache_gib": 0.0005}  # so that pages are short
 
 
 class Faults:
@@ -66,7 +64,7 @@ class Faults:
     def scale(self):
         role, sizes = self._rng.choice([("decode", {2, 3}), ("decode", {2, 3}), ("prefill", {1, 2})])
         workers = self._rng.choice(sorted(sizes - {self._cluster.config[role]["workers"]}))
-        edit(self._cluster, **{role: POOL | {"workers": workers}})
+        edit(self._cluster, **{role: SHORT_OF_PAGES | {"workers": workers}})
 
     def kill_router(self):
         serve, port = self._cluster.processes[0], self._cluster.config["port"] + 1
@@ -117,14 +115,12 @@ async def storm(cluster, clients, faults, rounds, rng):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.timeout(0)  # each wait has a limit of its own, and the long form has many
-def test_under_random_faults_no_request_hangs_or_is_wrong_and_nothing_is_left(tmp_path, pytestconfig):
+def test_under_random_faults_no_request_hangs_or_is_wrong_and_nothing_is_left(tmp_path, tiny, pytestconfig):
     seed, rounds = pytestconfig.getoption("chaos_seed"), -(-pytestconfig.getoption("chaos_requests") // ROUND)
-    config = {
-        "model": str(write_checkpoint("qwen3", tmp_path / "model")),
-        "compile_cache": str(tmp_path / "compiled"),
+    config = tiny | {
         "routers": 2,
-        "prefill": POOL | {"workers": 1},
-        "decode": POOL | {"workers": 2},
+        "prefill": SHORT_OF_PAGES | {"workers": 1},
+        "decode": SHORT_OF_PAGES | {"workers": 2},
         "transfer_timeout_s": 3600,  # so that expiry hides no lease
         "restart_wait_s": 3600,
     }

@@ -6,21 +6,14 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
+from pathlib import Path
 
 import openai
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
 from tests.support.pools import settle, wait_until_gone
-from tests.support.processes import EKIDEN, FEW_SHAPES, Deployment, free_port
+from tests.support.processes import EKIDEN, Deployment, free_port
 from tests.support.references import REAL_MODEL, chat_references, tiny_reference
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = write_checkpoint("qwen3", tmp_path_factory.mktemp("tiny"))
-    cache = tmp_path_factory.mktemp("compiled")
-    return {"model": str(folder), "compile_cache": str(cache), "prefill": FEW_SHAPES, "decode": FEW_SHAPES}
 
 
 def test_ray_serves_the_real_model_from_two_pools_and_ctrl_c_ends_it_all(tmp_path):
@@ -58,6 +51,7 @@ def test_ray_serves_the_real_model_from_two_pools_and_ctrl_c_ends_it_all(tmp_pat
         ]
 
         family = cluster.family(process)
+        assert not {"monitor.py", "dashboard.py"} & {Path(word).name for p in family for word in p.cmdline()}
         sockets = [connection for member in family for connection in member.net_connections()]
         assert len(sockets) > 10
         assert all(is_loopback(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end)
@@ -69,7 +63,7 @@ def test_ray_serves_the_real_model_from_two_pools_and_ctrl_c_ends_it_all(tmp_pat
 
 
 def test_a_killed_worker_and_a_drained_one_are_replaced_and_their_streams_go_on(tmp_path, tiny):
-    config = tiny | {"prefill": {"workers": 0}, "decode": FEW_SHAPES | {"workers": 2}}
+    config = tiny | {"prefill": {"workers": 0}, "decode": tiny["decode"] | {"workers": 2}}
     with Deployment(tmp_path, **config) as cluster:
         cluster.start("serve")
         cluster.wait_until_ready(workers=2)

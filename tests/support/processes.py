@@ -17,10 +17,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 EKIDEN = str(Path(sys.executable).with_name("ekiden"))
-FEW_SHAPES = {
-    "max_sequences": 4,
-    "max_step_tokens": 16,
-}  # for a pool: quick to compile, and prompts are chunked
+# For a pool: quick to compile, and prompts are chunked.
+FEW_SHAPES = {"max_sequences": 4, "max_step_tokens": 16}
+SHORT_OF_PAGES = FEW_SHAPES | {"kv_cache_gib": 0.001, "host_cache_gib": 0.0005}
 
 
 # A tiny model recomputes a page sooner than it can be pulled, and the router would choose that.
