@@ -154,8 +154,9 @@ async def _answers(calls: Sequence[Awaitable[Any]], *, ready: bool) -> list[Any]
     answers = asyncio.gather(*calls)
     answers.add_done_callback(lambda done: done.exception())  # for one that comes after we have gone
     frozen = asyncio.create_task(until_stuck(answers.done, lambda _: limit_s))
+    either: list[asyncio.Future[Any]] = [answers, frozen]
     try:
-        await asyncio.wait([answers, frozen], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
         frozen.cancel()
     if not answers.done():

@@ -60,7 +60,7 @@ def _start(namespace: str) -> None:
 
     # `ray.init` has no option to leave out the autoscaler, which has no nodes to add here, or the dashboard's
     # server, which is left with usage statistics to send. They would take 190 MiB, and the second is awaited.
-    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign, assignment]
     ray.init(
         address="local",
         namespace=namespace,
