@@ -117,7 +117,7 @@ def test_a_snapshot_resumes_a_prefix_and_its_branches(bench_of, layout):
     branch = bench.span(1, 40, 41, pages=shared, restore=bench.snapshot(0))
     bench.check(branch, *(bench.span(n, at, 70, restore=bench.snapshot(n)) for n, at in [(0, 40), (2, 24)]))
     assert not np.allclose(
-        logits_after(bench.runner, branch._replace(restore=())), bench.expected[40], atol=0.1
+        logits_after(bench.runner, replace(branch, restore=())), bench.expected[40], atol=0.1
     )
 
 

@@ -173,5 +173,5 @@ def test_the_real_model_gives_transformers_greedy_tokens():
     rests = runner.submit(StepPlan(decodes, steps))().tokens
     for chat, first, rest in zip(chats, firsts, rests, strict=True):
         assert first + rest == chat.continuation[: steps + 1]
-    alone = runner.submit(StepPlan([decodes[0]._replace(tokens=firsts[0])], steps))().tokens
+    alone = runner.submit(StepPlan([replace(decodes[0], tokens=firsts[0])], steps))().tokens
     assert alone == rests[:1]
