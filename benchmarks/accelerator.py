@@ -93,7 +93,7 @@ def write_model(folder: Path, layers: int) -> None:
         return np.resize(numbers.astype(jnp.bfloat16), shape)
 
     shards = [{f"model.layers.{at}.{name}": shape for name, shape in _LAYER.items()} for at in range(layers)]
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate([*shards, _ENDS]):
         tensors = {f"{name}.weight": tensor(shape) for name, shape in shard.items()}
         save_file(tensors, folder / f"{number}.safetensors", {"format": "pt"})

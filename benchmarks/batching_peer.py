@@ -38,7 +38,7 @@ def main() -> None:
     model = models.from_pretrained(job["folder"], dtype=torch.bfloat16).to(device)
     with torch.inference_mode():
         logits = model(torch.tensor([job["probe"]], device=device), logits_to_keep=1).logits[0, -1].tolist()
-    times_s = [serve(model, *batch, job["step_tokens"]) for batch in job["batches"]]
+    times_s = [serve(model, prompts, tokens, job["step_tokens"]) for prompts, tokens in job["batches"]]
     versions = f"transformers {transformers.__version__}, torch {torch.__version__} on {device.type}"
     json.dump({"times_s": times_s, "logits": logits, "versions": versions}, sys.stdout)
 
