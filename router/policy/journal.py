@@ -22,7 +22,7 @@ class Journal:
             return
         self.journey.queued_s = self._end_stage(now)
         self._expected_tokens, self._borrows = supply.tokens, supply.lender is not None
-        on_device, held, _ = supply.worker.index.match(flight.hashes(len(flight.tokens) - 1))
+        on_device, held, _ = supply.found
         self._own_tokens = on_device * flight.page_size, (held - on_device) * flight.page_size
 
     def first_token(self, found_tokens: int, now: float, *, hands_off: bool) -> int:

@@ -27,9 +27,9 @@ class PrefixMarket:
 
     def own(self, worker: Worker) -> Supply:
         """From its own tiers and ranks."""
-        on_device, held, expected = self.matches[worker]
-        hosted = (held - on_device) * self._page_size
-        return Supply(worker, expected * self._page_size, worker.hello.costs.links.host.pull_s(hosted))
+        found = self.matches[worker]
+        load_s = worker.hello.costs.links.host.pull_s((found.held - found.on_device) * self._page_size)
+        return Supply(worker, found, found.expected * self._page_size, load_s)
 
     def borrowed(self, worker: Worker, lender: Worker | None = None) -> Supply:
         """With the rest from `lender`, or else from the worker that has most and can send it soonest."""
@@ -40,7 +40,7 @@ class PrefixMarket:
             return own
         link_s = worker.link_from(lender).pull_s(tokens - own.tokens)
         wait_s = max(self._ready_s(lender), worker.receiving_until_s - self.now, 0)
-        return Supply(worker, tokens, own.time_s + _SHARING * wait_s + link_s, lender, link_s)
+        return Supply(worker, own.found, tokens, own.time_s + _SHARING * wait_s + link_s, lender, link_s)
 
     def _ready_s(self, lender: Worker) -> float:
         computing = self._lendable[lender] > self.matches[lender].held

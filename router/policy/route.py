@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from router.policy.flight import Flight
+from router.policy.index import Match
 from router.policy.worker import Worker
 
 
@@ -10,6 +11,7 @@ class Supply(NamedTuple):
     """How a worker comes by as much of a request's prefix as it will have without computing."""
 
     worker: Worker
+    found: Match  # there, before any pull
     tokens: int
     time_s: float = 0
     lender: Worker | None = None
