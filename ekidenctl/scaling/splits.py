@@ -1,7 +1,6 @@
 """The pairs of worker counts that a config allows."""
 
-from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from ekiden.config.schema import Config
@@ -21,16 +20,24 @@ class Split(NamedTuple):
 
 def allowed_splits(config: Config, suffices: Callable[[Split], bool]) -> list[Split]:
     """One for each count of prefill workers, with the fewest decode workers that suffice, or the most."""
+    prefills = range(config.prefill.fewest, config.prefill.most + 1)
     written, decodes = Split.of(config), range(config.decode.fewest, config.decode.most + 1)
+    if config.autoscale.roles_only:
+        splits = [Split(count, sum(written) - count) for count in prefills]
+    elif config.kv_transfer == "ici":  # whole groups, of the shape that `workers` gives
+        whole = (count for count in prefills if count * written.decode % written.prefill == 0)
+        splits = [Split(count, count * written.decode // written.prefill) for count in whole]
+    else:
+        splits = list(_frontier(prefills, decodes, suffices))
+    return [split for split in splits if split.decode in decodes]
 
-    def decode_beside(prefill: int) -> float:
-        if config.autoscale.roles_only:
-            return sum(written) - prefill
-        if config.kv_transfer == "ici":  # whole groups, of the shape that `workers` gives
-            return prefill * written.decode / written.prefill
-        return decodes[bisect_left(decodes[:-1], True, key=lambda decode: suffices(Split(prefill, decode)))]
 
-    pairs = ((count, decode_beside(count)) for count in range(config.prefill.fewest, config.prefill.most + 1))
-    return [
-        Split(prefill, int(decode)) for prefill, decode in pairs if decode % 1 == 0 and int(decode) in decodes
-    ]
+def _frontier(prefills: range, decodes: range, suffices: Callable[[Split], bool]) -> Iterator[Split]:
+    """One more prefill worker changes the decode workers little, so each search starts from the last."""
+    decode = decodes[0]
+    for prefill in prefills:
+        while decode < decodes[-1] and not suffices(Split(prefill, decode)):
+            decode += 1
+        while decode > decodes[0] and suffices(Split(prefill, decode - 1)):
+            decode -= 1
+        yield Split(prefill, decode)
