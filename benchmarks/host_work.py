@@ -119,7 +119,7 @@ def main(
         with timed("plan"):  # ahead of the step that is running, as the engine does
             scheduler.tick(now)
             plan = scheduler.plan(now)
-        assert plan and len(plan.spans) == streams
+        assert plan and len(plan.spans) == streams, "So few streams speculate, and are not planned ahead."
         with timed("pack"):
             [step] = packer.pack(plan)
         with timed("launch"):
