@@ -4,14 +4,13 @@ import math
 
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
-from ekiden.scheduler.deadlines import deadline_s, order_prompts, slack_s
+from ekiden.scheduler.deadlines import OVERDUE_SHARE, deadline_s, order_prompts, slack_s
 from ekiden.scheduler.draft import Draft
 from ekiden.scheduler.role import growing, prompt_shapes
 from ekiden.scheduler.sequence import Sequence
 
 _LONGEST_GAP_TPOTS = 10  # slack adds up over a long reply, but a reader notices one long pause
 _OVERHEAD_SHARE = 0.25  # the most that a chunk may spend on touching experts
-_OVERDUE_SHARE = 0.25  # of the worker's time, for a prompt that slack has failed to serve
 _BATCH_SHARE = 0.8  # of the tightest target, up to which batch streams may lengthen a step
 
 
@@ -22,7 +21,7 @@ class DecodeRole:
 
     def shapes(self, limits: Limits) -> list[StepShape]:
         batches = [StepShape(streams, streams) for streams in growing(1, limits.rank_sequences, 2)]
-        return batches + prompt_shapes(limits, limits.rank_sequences) + _verifying_shapes(limits)
+        return batches + prompt_shapes(limits, limits.rank_sequences, smallest=32) + _verifying_shapes(limits)
 
     def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
         streams = [s for s in runnable if s.length - s.computed == 1 and not s.batch]
@@ -64,4 +63,4 @@ def _add_prompts(draft: Draft, prompts: list[Sequence], streams: list[Sequence],
         draft.add_prompts([first], longest_s)  # the prompt would surely miss, and the streams only might
     elif now > deadline_s(first):
         draft.add_prompts([first], max(longest_s, draft.smallest_chunk_s(first)))
-        first.overdue_s = now + costs.step_s(draft.work) / _OVERDUE_SHARE
+        first.overdue_s = now + costs.step_s(draft.work) / OVERDUE_SHARE

@@ -2,7 +2,7 @@
 
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
-from ekiden.scheduler.deadlines import order_prompts
+from ekiden.scheduler.deadlines import end_turn, order_prompts
 from ekiden.scheduler.draft import Draft
 from ekiden.scheduler.role import prompt_shapes
 from ekiden.scheduler.sequence import Sequence
@@ -16,7 +16,9 @@ class PrefillRole:
     name: RoleName = "prefill"
 
     def shapes(self, limits: Limits) -> list[StepShape]:
-        return prompt_shapes(limits, min(_PROMPTS_PER_STEP, limits.rank_sequences))
+        return prompt_shapes(limits, min(_PROMPTS_PER_STEP, limits.rank_sequences), smallest=64)
 
     def fill(self, draft: Draft, runnable: list[Sequence]) -> None:
-        draft.add_prompts(order_prompts(runnable, draft))
+        prompts = order_prompts(runnable, draft)
+        draft.add_prompts(prompts)
+        end_turn(prompts, draft)

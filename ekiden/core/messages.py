@@ -148,7 +148,7 @@ class Load(NamedTuple):
     slack_s: float = math.inf  # how long they can all be held up
     prefill_tokens: int = 0  # still to be computed
     prefill_s: float = 0  # for those
-    urgent_s: float = 0  # the part of that which a new prompt must wait for
+    urgent_s: float = 0  # the part of that which even a short prompt must wait for
 
     def plus(self, other: "Load") -> "Load":
         total = Load(*map(add, self, other))

@@ -61,7 +61,7 @@ class Sequence:
         self.short_reply = pace.short_reply
         self.short_length = self.length - pace.generated + pace.short_reply
         self.batch = self.table.dawdles = pace.batch
-        self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it must be
+        self.overdue_s: float | None = None  # once its gap cannot be closed by `due_s`: when it gets a turn
 
     def advance(self, length: int, steps: int, ends_s: float, guesses: TokenIds) -> Span:
         """Count a span as done, and its guesses as wrong. Its plan is expected to end at `ends_s`."""

@@ -5,7 +5,7 @@ from collections import deque
 
 from router.policy.flight import Flight
 
-_TOLERATED_MISSES = 0.04
+_TOLERATED_MISSES = 0.05
 _RANGE = (0.85, 1.2)
 _REMEMBERED = 400
 _UPDATE_EVERY = 20

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import count
 
 from ekiden.core.messages import Cancel, Command, Load, Source, Start
+from ekiden.scheduler.deadlines import is_short
 from router.policy.flight import Flight, Leg
 from router.policy.route import Supply
 from router.policy.worker import Worker
@@ -33,7 +34,7 @@ class Legs:
         if computes and not flight.job.targets.batch:
             worker.index.expect(leg.id, flight.hashes(length))
             work_s = worker.prefill_s(supply.tokens, length)
-            urgent_s = work_s if now + work_s <= flight.due_s() else 0
+            urgent_s = work_s * is_short(work_s, flight.due_s() - now)
             load = load._replace(prefill_tokens=length - supply.tokens, prefill_s=work_s, urgent_s=urgent_s)
         if decodes and not flight.job.targets.batch:
             load = load._replace(streams=1, context=length, tpot_s=flight.tpot_s)

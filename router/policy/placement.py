@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from statistics import fmean
 from typing import NamedTuple
 
 from router.generation import Targets
@@ -19,18 +18,21 @@ _REPLY_TOKENS = 256  # a reply's length is not known, so each is taken to have t
 _TTFT_WEIGHT = 0.3  # a wait for the first token has more slack behind it than a pause in a stream
 _LINK_WEIGHT = 4  # a pull delays hand-offs on its links, and its copy pushes other pages out of the cache
 _BACKLOG_WEIGHT = 20  # for a prefill worker's time, when its queue is as long as the TTFT target
+_DEEPEST_BACKLOG = 3  # times that target: up to here, that weight grows with the queue
 _HAND_OFF_WEIGHT = 3  # its pause falls on a stream with no slack yet, so it is weighed by a short reply
 _OVERLOAD = 1.05  # of the TPOT target: a step this long moves a stream, even while all have slack
-_SLACK_SHARE = 0.2  # of the slack that streams gain, what one waiting prompt can count on
+_SLACK_SHARE = 0.5  # of the slack that streams gain, what one waiting prompt can count on
 _SLOWEST = 10  # times its own work: by then a worker has served a prompt, slack or no slack
+_LIGHT_STRETCH = 4  # likewise: a worker that would serve it this soon has time to spare
 _BATCH_SHARE = 0.5  # of a worker's slots and pages, beyond which it gets no batch request
-_SQUEEZE = 0.04  # of the TPOT target: how far one worker may pass the ceiling, if the mean does not
+_SQUEEZE = 0.07  # of the TPOT target: how far one worker may pass the ceiling, if the mean does not
 
 
 class _Seat(NamedTuple):
     """One more stream on a decode worker."""
 
     worker: Worker
+    before_s: float  # its step without this stream
     step_s: float
     tpot_s: float  # the tightest target there, with this stream's
     has_room: bool  # in its slots and pages
@@ -60,11 +62,12 @@ class SloPolicy:
         market = PrefixMarket(self._fleet, flight, now)
         self._claims.renew(decoders, flight.tpot_s, now)
         seats = [self._seat(worker, flight) for worker in decoders]
-        seats = [seat for seat in seats if seat.fits] or self._squeeze_in(seats)
+        seats = self._fitting(seats) or seats
         if not seats[0].fits:
             self._claims.stake(decoders, flight.tpot_s, now)
         options = [] if prefillers and self._always_remote else [_local(s, flight, market) for s in seats]
         if prefillers:
+            options = [option for option in options if _can_spare(option.route, flight)]
             prefills = sorted((_prefill(worker, flight, market) for worker in prefillers), key=_cost)
             # Only within a group is a link faster, so a seat need try no more than two prefill workers.
             nearby = {option.route.prefill.worker.hello.group: option for option in reversed(prefills)}
@@ -100,15 +103,16 @@ class SloPolicy:
         """One for each power of two: replies that met a loose target with ease say nothing of a tight one."""
         return self._ceilings[math.frexp(tpot_s)[1]]
 
-    def _squeeze_in(self, seats: list[_Seat]) -> list[_Seat]:
-        """When no seat fits. Each worker is a part of a stream short of the ceiling, and the parts add up."""
-        best = min(seats, key=lambda s: (not s.has_room, s.step_s / s.tpot_s))
-        ceiling = self._ceiling(best.tpot_s).share
-        others = [seat.worker for seat in seats if seat is not best]
-        shares = [w.costs.decode_s(w.load.streams, w.load.context) / w.load.tpot_s for w in others]
-        own = best.step_s / best.tpot_s
-        fits = best.has_room and own <= ceiling + _SQUEEZE and fmean([own, *shares]) <= ceiling
-        return [best._replace(fits=True)] if fits else seats
+    def _fitting(self, seats: list[_Seat]) -> list[_Seat]:
+        """One worker may pass the ceiling by about a stream, which often saves pulling a history."""
+        total_s = sum([seat.before_s for seat in seats])
+
+        def squeezes_in(seat: _Seat) -> bool:
+            ceiling_s = self._ceiling(seat.tpot_s).share * seat.tpot_s
+            mean_s = (total_s - seat.before_s + seat.step_s) / len(seats)
+            return seat.has_room and seat.step_s <= ceiling_s + _SQUEEZE * seat.tpot_s and mean_s <= ceiling_s
+
+        return [s if s.fits else s._replace(fits=True) for s in seats if s.fits or squeezes_in(s)]
 
     def _seat(self, worker: Worker, flight: Flight) -> _Seat:
         load, length = worker.load, len(flight.tokens)
@@ -122,16 +126,21 @@ class SloPolicy:
         fullness = max((sequences + 1) / worker.limits.max_sequences, pages / worker.hello.info.pages)
         if flight.job.targets.batch:
             fits = fullness <= _BATCH_SHARE or not worker.sequences
-            return _Seat(worker, step_s, tpot_s, False, fits, fullness * _REPLY_TOKENS * step_s)
+            return _Seat(worker, before_s, step_s, tpot_s, False, fits, fullness * _REPLY_TOKENS * step_s)
         # With no target to meet and no tenant to be fair to, a request may as well wait on the worker.
         has_room = fullness <= 1 or (flight.job.targets == Targets() and not flight.job.tenant)
         fits = not load.streams or (step_s <= tpot_s * self._ceiling(tpot_s).share and has_room)
         cost_s = _REPLY_TOKENS * (step_s * max(1, fullness) + load.streams * (step_s - before_s))
-        return _Seat(worker, step_s, tpot_s, has_room, fits, cost_s)
+        return _Seat(worker, before_s, step_s, tpot_s, has_room, fits, cost_s)
 
 
 def _cost(option: _Option) -> float:
     return option.cost_s
+
+
+def _can_spare(local: Route, flight: Flight) -> bool:
+    """Scarce slack is kept for short prompts, which it saves a hand-off, and not spent on a late one."""
+    return local.ttft_s <= max(flight.job.targets.ttft_s, _LIGHT_STRETCH * local.idle_ttft_s)
 
 
 def _pull_or_recompute(worker: Worker, flight: Flight, market: PrefixMarket) -> tuple[Supply, float]:
@@ -149,7 +158,8 @@ def _local(seat: _Seat, flight: Flight, market: PrefixMarket) -> _Option:
     work_s += worker.costs.chunk_overhead_s(load.streams)
     queue_s = load.urgent_s + work_s
     if load.streams and queue_s > load.slack_s:
-        slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s)
+        # A ceiling above 1 means that steps are shorter than predicted, as some streams are still to start.
+        slack_per_s = _SLACK_SHARE * max(0.02, 1 - seat.step_s / seat.tpot_s / max(1, flight.ceiling))
         forced_s = flight.job.targets.ttft_s + _SLOWEST * queue_s
         queue_s = min(load.slack_s + (queue_s - load.slack_s) / slack_per_s, forced_s)
     if seat.tpot_s == math.inf:  # steps are then as long as on a prefill worker
@@ -166,15 +176,14 @@ def _prefill(worker: Worker, flight: Flight, market: PrefixMarket) -> _Option:
     supply, work_s = _pull_or_recompute(worker, flight, market)
     load = worker.load
     own_s = work_s + worker.costs.chunk_overhead_s(0)
-    # A prompt that is late anyway queues behind the others that are, and takes only spare time.
+    # The larger a prompt, the fewer it passes. One that is late anyway takes only spare time.
     target_s = flight.job.targets.ttft_s
-    ahead_s, fullness = (
-        (load.prefill_s, 0.0) if work_s > target_s else (load.urgent_s, load.prefill_s / target_s)
-    )
+    ahead_s = load.urgent_s + (load.prefill_s - load.urgent_s) * min(1, work_s / target_s) ** 1.5
+    backlog = 0 if work_s > target_s else min(_DEEPEST_BACKLOG, load.prefill_s / target_s)
     ttft_s = max(supply.time_s, ahead_s) + worker.running_step_s + own_s
     # Of two that overlap, the shorter is what either waits for the other.
     cost_s = _TTFT_WEIGHT * (ttft_s + min(work_s, load.prefill_s)) + _LINK_WEIGHT * supply.link_s
-    cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * min(1, fullness))
+    cost_s += work_s * (_TTFT_WEIGHT + _BACKLOG_WEIGHT * backlog)
     return _Option(cost_s, Route(supply, None, True, ttft_s, supply.link_s + own_s, work_s))
 
 

@@ -1,6 +1,7 @@
 """A made-up mixture-of-experts hybrid that exists only as a config.json, and simulated clusters of it."""
 
 import json
+from functools import partial
 
 from ekiden.config.schema import Config
 from ekiden.core.request import Sampling, token_array
@@ -74,7 +75,7 @@ class Call:
 class PaperCluster(SimCluster):
     def __init__(self, folder, **keys):
         config = Config(**hybrid_keys(folder, **keys))
-        super().__init__(config, SloPolicy, seed=0)
+        super().__init__(config, partial(SloPolicy, always_remote=config.remote_prefill == "always"), seed=0)
         self._default = Targets.of(config.slo)
         self._conversations = iter(range(2, 200_000))
 

@@ -277,6 +277,41 @@ def test_long_prompts_wait_their_turn_and_make_nobody_else_late(cluster):
     assert share_attained(others) == 1
 
 
+def test_overdue_prompts_take_turns_and_hold_up_no_short_one(cluster):
+    one = cluster(remote_prefill="always")
+    longs = [one.ask(150_000, 1) for _ in range(2)]  # 5.6 s each
+    shorts = one.ask_steadily(60, 3.5, 8000, 1)  # three quarters of the prefill worker's time
+    assert served(longs) == longs
+    one.wait(5)
+    assert served(shorts) == shorts
+    assert max(call.ttft_s for call in shorts) < 1.2
+
+
+def test_an_overdue_prompt_is_served_though_short_ones_would_fill_the_worker(cluster):
+    one = cluster(remote_prefill="always")
+    one.ask_steadily(1, 8, 8000, 1)
+    long = one.ask(100_000, 1)
+    one.ask_steadily(45, 8, 8000, 1)
+    assert served([long])
+
+
+def test_prompts_that_are_late_anyway_leave_a_busy_workers_slack_alone(cluster):
+    one = cluster()
+    for _ in range(7):
+        one.ask(1000, 6000)
+    one.wait(1)
+    calls = [one.ask(20_000, 2, follows=True) for _ in range(8)]  # which are never refused
+    one.wait(20)
+    assert {call.progress.prefill_worker for call in calls} == {"prefill-0"}
+
+
+def test_idle_decode_workers_share_a_burst_of_long_prompts(cluster):
+    one = cluster(decode=3)
+    longs = [one.ask(100_000, 2) for _ in range(8)]
+    one.wait(40)
+    assert len({call.progress.prefill_worker for call in served(longs)}) == 4
+
+
 def test_more_long_prompts_than_can_be_served_are_refused_at_once(cluster):
     one = cluster()
     longs = [one.ask(100_000, 2) for _ in range(30)]
