@@ -9,6 +9,12 @@ from ekiden.scheduler.sequence import Sequence
 Grant = tuple[Sequence, int]  # a sequence, and how many tokens of its gap the step closes
 
 
+def with_streams(ranks: list[Work], streams: list[Sequence]) -> list[Work]:
+    """Each rank's work, with those of the streams that it holds."""
+    held = [[sequence.length for sequence in streams if sequence.rank == rank] for rank in range(len(ranks))]
+    return [work.with_streams(len(lengths), sum(lengths)) for work, lengths in zip(ranks, held, strict=True)]
+
+
 class Draft:
     """Streams go in first, then prompts, once. Every rank fills the same shape."""
 
@@ -24,9 +30,7 @@ class Draft:
 
     def add_streams(self, streams: list[Sequence]) -> None:
         self.grants += [(sequence, 1) for sequence in streams]
-        for rank, work in enumerate(self._ranks):
-            lengths = [sequence.length for sequence in streams if sequence.rank == rank]
-            self._ranks[rank] = work.with_streams(len(lengths), sum(lengths))
+        self._ranks = with_streams(self._ranks, streams)
         self.work = joint_work(self._ranks)
 
     def add_prompts(self, prompts: list[Sequence], limit_s: float = math.inf, least_tokens: int = 1) -> None:

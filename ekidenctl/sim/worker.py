@@ -12,6 +12,7 @@ from ekiden.core.errors import TransferError
 from ekiden.core.messages import Command, Hello, Report
 from ekiden.core.step import StepPlan, StepResult
 from ekiden.cost.model import PRICES, Work, joint_work
+from ekiden.scheduler.draft import with_streams
 from ekiden.scheduler.pulls import HOST_TIER, StartPull
 from ekiden.scheduler.role import Role, shapes_for
 from ekiden.scheduler.scheduler import Scheduler
@@ -99,10 +100,7 @@ class SimWorker:
         runnable = self.scheduler.runnable()
         alike = len({sequence.batch for sequence in runnable}) == 1  # or some may sit a step out
         if alike and all(s.length - s.computed == 1 and not (s.parks or s.table.marks) for s in runnable):
-            contexts = [0] * self.hello.info.limits.ranks
-            for sequence in runnable:
-                contexts[sequence.rank] += sequence.length
-            work = joint_work([Work(context=context) for context in contexts])._replace(streams=len(runnable))
+            work = joint_work(with_streams([Work()] * self.hello.info.limits.ranks, runnable))
             step_s = self._truth.step.step_s(work) * self._noise(_STEP_NOISE)
             to_first_end = min([sequence.request.sampling.seed - sequence.length for sequence in runnable])
             steps = max(1, min(to_first_end, int(_LONGEST_COAST_S / step_s)))
