@@ -34,7 +34,7 @@ def check_and_digest(checkpoint: Checkpoint, spec: ModelSpec, storage: Storage, 
     quantization = "auto" if spec.quantized else storage.quantization
     digest = hashlib.sha256(f"{replace(spec, stop_tokens=frozenset())} {dtype} {quantization}".encode())
     split = Split(spec)
-    for weight in jax.tree.leaves(describe(spec, replace(storage, narrow=False))):
+    for weight in jax.tree.leaves(describe(spec, replace(storage, narrow="none"))):
         for tensor in weight.tensors:
             names, shape = tensor.names(split), tensor.shape(split)
             groups = [(names, shape, (FP8_TYPE,) if weight.scale_block else FLOAT_TYPES)]

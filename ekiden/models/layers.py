@@ -19,7 +19,9 @@ from ekiden.models.split import Split
 from ekiden.models.weights import AttentionBlock, FeedForward, Linear, RecurrentBlock
 from ekiden.ops.delta_rule import DeltaInputs
 from ekiden.ops.experts import gated
-from ekiden.ops.matmul import matmul, narrow_matmul
+from ekiden.ops.matmul import FEW_ROWS, matmul, narrow_matmul
+
+_FEW_SPANS = 2
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -32,6 +34,18 @@ def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
 def unembed(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array:
     logits = multiply(head, join_ranks(x), jnp.float32)
     return join_shares(deal_to_ranks(logits), axis=1)[:, :vocab_size]
+
+
+def unembed_prompts(head: Linear[jax.Array], x: jax.Array, spans: jax.Array, vocab_size: int) -> jax.Array:
+    """Such a step has many rows of logits, and mostly needs the first one or two."""
+    if head.narrow is None or len(x) <= _FEW_SPANS:
+        return unembed(head, x, vocab_size)
+    logits: jax.Array = lax.cond(
+        spans <= _FEW_SPANS,
+        lambda: jnp.pad(unembed(head, x[:_FEW_SPANS], vocab_size), [(0, len(x) - _FEW_SPANS), (0, 0)]),
+        lambda: unembed(head, x, vocab_size),
+    )
+    return logits
 
 
 def likeliest(head: Linear[jax.Array], x: jax.Array, vocab_size: int) -> jax.Array:
@@ -99,8 +113,8 @@ def collect(linear: Linear[jax.Array], x: jax.Array) -> jax.Array:
 
 
 def multiply(linear: Linear[jax.Array], x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    if linear.narrow is not None and len(x) == 1:
-        return narrow_matmul(x, linear.narrow)
+    if linear.narrow is not None and len(x) <= FEW_ROWS:
+        return narrow_matmul(x, linear.narrow).astype(dtype)
     return matmul(x, linear.kernel, dtype)
 
 

@@ -80,7 +80,9 @@ class Transformer:
         x = layers.rms_norm(model.norm, x, spec.norm_eps)
         drawing = x[last_rows] if model.mtp and not self.verifies else x
         return (
-            layers.unembed(model.head, drawing, spec.vocab_size),
+            layers.unembed(model.head, drawing, spec.vocab_size)
+            if self.verifies or batch.decodes_only
+            else layers.unembed_prompts(model.head, drawing, batch.spans, spec.vocab_size),
             Cache((*pools, *cache.pools[len(pools) :]), tuple(states)),
             Trail(tuple(unsettled), x if model.mtp else None),
         )

@@ -5,7 +5,7 @@ The trees are generic in their leaf, which is a `Weight` in the description and 
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from ekiden.config.sizes import FP8
 from ekiden.core.settings import Quantization
@@ -17,6 +17,9 @@ from ekiden.ops.matmul import Scaled, ScaledRows
 
 Leaf = TypeVar("Leaf")
 
+Narrow = Literal["none", "head", "all"]
+"""Which matrices, of those not in 8 bits, are also kept as [out, in] in bfloat16, for steps of few rows."""
+
 MTP_JOIN = "mtp.fc.weight"
 _CHANNELS: tuple[Axis, ...] = ("state_keys", "state_keys", "state_values")  # queries, keys, values
 
@@ -24,7 +27,7 @@ _CHANNELS: tuple[Axis, ...] = ("state_keys", "state_keys", "state_values")  # qu
 class Linear(NamedTuple, Generic[Leaf]):
     kernel: Leaf | ScaledRows[Leaf]  # [in, out], unless it is in 8 bits
     bias: Leaf | None
-    narrow: Leaf | None  # the kernel again, [out, in] in bfloat16; see `Storage`
+    narrow: Leaf | None  # the kernel again, [out, in] in bfloat16; see `Narrow`
 
 
 class AttentionBlock(NamedTuple, Generic[Leaf]):
@@ -88,7 +91,7 @@ class Storage:
     fp8_names: Container[str] = frozenset()
     quantization: Quantization = "auto"  # of a checkpoint that has none
     expert_dtype: str | None = None  # if not the engine's, nor 8 bits
-    narrow: bool = False  # also keep each matrix as a bfloat16 checkpoint has it, in half the bytes
+    narrow: Narrow = "none"
     mtp: bool = False  # load the prediction head
 
 
@@ -97,8 +100,9 @@ def describe(spec: ModelSpec, storage: Storage) -> Model[Weight]:
     parts, prefix = _Parts(spec, storage), storage.prefix
     embedding = Tensor(f"{prefix}.embed_tokens.weight", ("vocab",), "hidden")
     head = embedding if spec.tied_embeddings else embedding._replace(name="lm_head.weight")
+    narrow_dtype = None if storage.narrow == "none" else "bfloat16"
     return Model(
-        embedding=Weight((embedding,), dtype="bfloat16" if storage.narrow else None),
+        embedding=Weight((embedding,), dtype=narrow_dtype),
         layers=tuple(
             parts.layer(
                 f"{prefix}.layers.{index}", index in spec.recurrent_layers, index in spec.expert_layers
@@ -196,11 +200,13 @@ class _Parts:
     def linear(self, *tensors: Tensor, bias: bool = False, sensitive: bool = False) -> Linear[Weight]:
         """Projections of the same input, fused into one product."""
         kernel = self.matrix(tensors, sensitive=sensitive)
+        kind = "head" if tensors[0].rows == ("vocab",) else "all"
+        narrow = self.storage.narrow in ("all", kind) and not kernel.is_scaled
         biases = tuple(Tensor(tensor.name.removesuffix("weight") + "bias", tensor.rows) for tensor in tensors)
         return Linear(
             replace(kernel, transposed=not kernel.is_scaled),
             Weight(biases) if bias else None,
-            Weight(tensors, dtype="bfloat16") if self.storage.narrow else None,
+            Weight(tensors, dtype="bfloat16") if narrow else None,
         )
 
     def experts(self, *tensors: Tensor) -> Weight:

@@ -1,6 +1,7 @@
 """From settings to a runner that is ready: sized, compiled, loaded and warm."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
@@ -58,8 +59,8 @@ def build_runner(
     programs = Programs(
         split, layout, limits, mesh, dtype, storage, settings.kernels, decodes=steps[0].tokens == 1
     )
-    if sizing.affords_narrow(settings, checkpoint, programs):
-        programs = replace(programs, storage=replace(storage, narrow=True))
+    narrow = sizing.choose_narrow(settings, checkpoint, programs)
+    programs = replace(programs, storage=replace(storage, narrow=narrow))
 
     use_cache(settings.compile_cache)
     check_kernels(programs.ops, mesh.local_devices[0])
@@ -87,22 +88,24 @@ def build_runner(
     if (max_context := programs.limits.max_context) < limits.max_context:
         progress(f"max_context is lowered to {max_context}, which is all that the KV cache holds")
 
-    executables = Executables(
-        mesh=mesh,
-        allocate=compiler.compile(programs.cache.allocate),
-        forward={shape: compiler.compile(programs.forward, shape) for shape in steps},
-        sampling=sampling.compile(compiler, steps),
-        read={pages: compiler.compile(programs.cache.read, pages) for pages in layout.frame_sizes},
-        write={pages: compiler.compile(programs.cache.write, pages) for pages in layout.frame_sizes},
-        snapshots=_compile_snapshots(compiler, programs),
-        settle={shape: compiler.compile(programs.settle, shape) for shape in settled},
-        predict={shape: compiler.compile(programs.predict, shape) for shape in predicted},
-    )
     progress(f"loading weights, {budget.weight_bytes / GIB:.2f} GiB a device")
+    with ThreadPoolExecutor(1, "load") as loader:  # while the other programs compile
+        loading = loader.submit(load_weights, checkpoint, programs.weights, split, dtype, mesh)
+        executables = Executables(
+            mesh=mesh,
+            allocate=compiler.compile(programs.cache.allocate),
+            forward={shape: compiler.compile(programs.forward, shape) for shape in steps},
+            sampling=sampling.compile(compiler, steps),
+            read={pages: compiler.compile(programs.cache.read, pages) for pages in layout.frame_sizes},
+            write={pages: compiler.compile(programs.cache.write, pages) for pages in layout.frame_sizes},
+            snapshots=_compile_snapshots(compiler, programs),
+            settle={shape: compiler.compile(programs.settle, shape) for shape in settled},
+            predict={shape: compiler.compile(programs.predict, shape) for shape in predicted},
+        )
     page_share = min(1, budget.page_bytes / layout.page_bytes)
     host_pages = sizing.host_pages(settings, programs)
     info = RunnerInfo(identity, programs.limits, ranks * programs.pages, host_pages, page_share)
-    runner = JaxRunner(info, load_weights(checkpoint, programs.weights, split, dtype, mesh), executables)
+    runner = JaxRunner(info, loading.result(), executables)
     runner.warm_up()
     if layout.state and platform != "cpu":
         check_snapshots(runner)

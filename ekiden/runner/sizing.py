@@ -10,7 +10,7 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import bytes_per_device
-from ekiden.models.weights import describe
+from ekiden.models.weights import Narrow, describe
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
@@ -19,18 +19,19 @@ _CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the len
 _CPU_CONTEXT = 32_768  # unless the config asks for more: a CPU takes many minutes over such a prompt
 
 
-def affords_narrow(settings: EngineSettings, checkpoint: Checkpoint, programs: Programs) -> bool:
-    """Whether to keep the matrices in bfloat16 as well, which halves what a lone stream reads on a CPU.
+def choose_narrow(settings: EngineSettings, checkpoint: Checkpoint, programs: Programs) -> Narrow:
+    """A CPU takes few rows through a matrix fastest from a copy in bfloat16. Prompts need only the head's.
 
-    Only where that loses no bit of them, and leaves most of the memory free.
+    Only where that changes no number, and leaves most of the memory free.
     """
     split, dtype = programs.split, programs.dtype
-    streams_on_one_cpu = programs.decodes and programs.platform == "cpu" and split.devices == 1
-    lossless = dtype == "float32" and checkpoint.is_bfloat16 and settings.quantization == "auto"
-    if not (streams_on_one_cpu and lossless):
-        return False
-    weights = describe(split.spec, replace(programs.storage, narrow=True))
-    return bytes_per_device(weights, split, dtype) <= host_limit_bytes() // settings.engines_on_host / 2
+    lossless = checkpoint.is_bfloat16 or dtype == "bfloat16"
+    if programs.platform != "cpu" or split.devices > 1 or not lossless:
+        return "none"
+    narrow: Narrow = "all" if programs.decodes else "head"
+    weights = describe(split.spec, replace(programs.storage, narrow=narrow))
+    fits = bytes_per_device(weights, split, dtype) <= host_limit_bytes() // settings.engines_on_host / 2
+    return narrow if fits else "none"
 
 
 def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequence[jax.Device]) -> Budget:

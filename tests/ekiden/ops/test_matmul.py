@@ -4,7 +4,7 @@ import pytest
 
 from ekiden.ops import matmul
 from ekiden.ops.bits import load
-from tests.support.ops import FP8
+from tests.support.ops import FP8, temporary_bytes
 
 
 def test_every_fp8_number_is_widened_exactly():
@@ -14,7 +14,7 @@ def test_every_fp8_number_is_widened_exactly():
     )
 
 
-@pytest.mark.parametrize(("rows", "cpu"), [(1, True), (3, True), (20, True), (20, False)])
+@pytest.mark.parametrize(("rows", "cpu"), [(1, True), (3, True), (20, True), (40, True), (20, False)])
 @pytest.mark.parametrize(("dtype", "blocks"), [(FP8, 3), ("int8", 1)])
 def test_a_scaled_product_matches_that_of_the_widened_matrix(monkeypatch, rows, cpu, dtype, blocks):
     monkeypatch.setattr(matmul, "on_cpu", lambda: cpu)
@@ -26,3 +26,18 @@ def test_a_scaled_product_matches_that_of_the_widened_matrix(monkeypatch, rows, 
     )
     wanted = x @ (values.astype(float) * np.repeat(scales, 96 // blocks, axis=1)).T
     np.testing.assert_allclose(found, wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_a_bfloat16_product_is_right_in_either_layout(rows):
+    random = np.random.default_rng(0)
+    x, kernel = (random.normal(size=shape).astype("bfloat16") for shape in [(rows, 96), (96, 40)])
+    wanted = x.astype(float) @ kernel.astype(float)
+    np.testing.assert_allclose(matmul.matmul(x, kernel, "float32"), wanted, atol=2e-5)
+    np.testing.assert_allclose(matmul.narrow_matmul(x, kernel.T), wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_bfloat16_product_does_not_widen_the_matrix(rows):
+    x, kernel = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(rows, 1024), (1024, 1024)])
+    assert temporary_bytes(lambda *operands: matmul.matmul(*operands, "bfloat16"), x, kernel) < kernel.size

@@ -101,20 +101,22 @@ def test_missing_hardware_is_an_error(tmp_path, monkeypatch, hardware, tpu_chips
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "devices", "engines_on_host", "wanted"),
+    ("family", "dtype", "devices", "engines_on_host", "decodes", "wanted"),
     [
-        ("qwen3", "float32", 1, 1, True),
-        ("qwen2", "float32", 1, 1, False),  # its checkpoint is float32
-        ("qwen3", "bfloat16", 1, 1, False),
-        ("qwen3", "float32", 2, 1, False),
-        ("qwen3", "float32", 1, 10**7, False),
+        ("qwen3", "float32", 1, 1, True, "all"),
+        ("qwen3", "float32", 1, 1, False, "head"),
+        ("qwen2", "float32", 1, 1, True, "none"),  # its checkpoint is float32
+        ("qwen2", "bfloat16", 1, 1, True, "all"),
+        ("qwen3", "float32", 2, 1, True, "none"),
+        ("qwen3", "float32", 1, 10**7, True, "none"),
     ],
 )
 def test_narrow_matrices_are_kept_only_where_they_are_exact_and_affordable(
-    tmp_path, family, dtype, devices, engines_on_host, wanted
+    tmp_path, family, dtype, devices, engines_on_host, decodes, wanted
 ):
     folder = write_checkpoint(family, tmp_path)
     settings = EngineSettings(str(folder), engines_on_host=engines_on_host)
     split, layout = Split(read_spec(folder), devices), CacheLayout(2, 2, 16, 16, dtype)
-    programs = Programs(split, layout, Limits(16, 1, 16), make_mesh(DEVICES[:devices]), dtype, Storage())
-    assert sizing.affords_narrow(settings, Checkpoint(folder), programs) is wanted
+    mesh = make_mesh(DEVICES[:devices])
+    programs = Programs(split, layout, Limits(16, 1, 16), mesh, dtype, Storage(), decodes=decodes)
+    assert sizing.choose_narrow(settings, Checkpoint(folder), programs) == wanted
