@@ -9,7 +9,8 @@ free page or an unwritten tail reaches no output, and one sequence's NaN reaches
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +22,20 @@ from ekiden.ops.batch import Batch
 from ekiden.ops.bits import load, reinterpret, stored_dtype, to_bits
 from ekiden.ops.xla_decode import MASKED, Softmax, Strips, attend_strips, pick, plan_strips
 
-_BLOCK_TOKENS = 256
-_TILE_QUERIES = 128  # the tail of a prompt costs a whole tile, however short it is
 _NO_ROW = 2**31 - 1  # past any pool, so a write to it is dropped
+
+_Progress: TypeAlias = tuple[jax.Array, jax.Array]  # the next row, and the output so far
+
+
+class _Tile(NamedTuple):
+    queries: int
+    keys: int
+    leaves: int = 0  # so many of a span's last rows go to a smaller tile
+
+
+# Large tiles run faster, but cost the same when they are nearly empty. Each size makes the program larger.
+_ONE_TILE = _Tile(128, 256)
+_MIXED_TILES = (_Tile(256, 512, leaves=128), _Tile(64, 128))
 
 
 class XlaPlan(NamedTuple):
@@ -89,26 +101,41 @@ class XlaAttention:
     ) -> jax.Array:
         """Fill in the longer spans' rows of `out`, which is [T, kv_heads, group, head_dim]."""
         tokens = len(queries)
-        height = min(tokens, _TILE_QUERIES)
+        tiles = _MIXED_TILES if tokens > _ONE_TILE.queries else (_ONE_TILE._replace(queries=tokens),)
 
-        def attend_tile(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            span, row, out = state
-            span_end = pick(batch.cu_q_lens, span + 1)
-            end = jnp.minimum(row + height, span_end)
-            first = jnp.minimum(row, tokens - height)  # the last tile moves up to fit
+        def attend_span(span: jax.Array, out: jax.Array) -> jax.Array:
+            span_end, table = pick(batch.cu_q_lens, span + 1), pick(batch.page_table, span)
             shift = pick(batch.kv_lens, span) - span_end  # from a row to its position
-            rows = first + jnp.arange(height)
-            tile = lax.dynamic_slice_in_dim(queries, first, height)
-            tile = self._attend_context(tile, rows + shift, pool, pick(batch.page_table, span), end + shift)
-            own = ((rows >= row) & (rows < end))[:, None, None, None]
-            tile = jnp.where(own, tile, lax.dynamic_slice_in_dim(out, first, height))
-            return span + (end == span_end), end, lax.dynamic_update_slice_in_dim(out, tile, first, 0)
 
-        start: tuple[jax.Array, ...] = (batch.decodes, batch.decodes, out)
-        return lax.while_loop(lambda state: state[0] < batch.spans, attend_tile, start)[-1]
+            def goes_on(tile: _Tile, state: _Progress) -> jax.Array:
+                return span_end - state[0] > tile.leaves
+
+            def attend_tile(tile: _Tile, state: _Progress) -> _Progress:
+                (row, out), height = state, min(tile.queries, tokens)
+                end = jnp.minimum(row + height, span_end)
+                first = jnp.minimum(row, tokens - height)  # the last tile moves up to fit
+                rows, some = first + jnp.arange(height), lax.dynamic_slice_in_dim(queries, first, height)
+                new = self._attend_context(some, rows + shift, pool, table, end + shift, tile.keys)
+                own = ((rows >= row) & (rows < end))[:, None, None, None]
+                new = jnp.where(own, new, lax.dynamic_slice_in_dim(out, first, height))
+                return end, lax.dynamic_update_slice_in_dim(out, new, first, 0)
+
+            state = pick(batch.cu_q_lens, span), out
+            for tile in tiles:
+                state = lax.while_loop(partial(goes_on, tile), partial(attend_tile, tile), state)
+            return state[1]
+
+        filled: jax.Array = lax.fori_loop(batch.decodes, batch.spans, attend_span, out)
+        return filled
 
     def _attend_context(
-        self, queries: jax.Array, positions: jax.Array, pool: jax.Array, table: jax.Array, length: jax.Array
+        self,
+        queries: jax.Array,
+        positions: jax.Array,
+        pool: jax.Array,
+        table: jax.Array,
+        length: jax.Array,
+        block_tokens: int,
     ) -> jax.Array:
         """Queries [Q, kv_heads, group, head_dim] against the first `length` tokens of one sequence."""
         height, kv_heads, group, head_dim = queries.shape
@@ -118,7 +145,7 @@ class XlaAttention:
 
         def turn(block: jax.Array, state: Softmax) -> Softmax:
             top, total, weighted = state
-            columns = block * _BLOCK_TOKENS + jnp.arange(_BLOCK_TOKENS)
+            columns = block * block_tokens + jnp.arange(block_tokens)
             written = jnp.minimum(columns, length - 1)
             rows = self._rows(pick(table, written // page_size), written % page_size)
             every = pool.reshape(-1, head_dim)
@@ -136,6 +163,6 @@ class XlaAttention:
 
         column = (kv_heads, height * group, 1)
         start = jnp.full(column, MASKED), jnp.zeros(column), jnp.zeros(stacked.shape)
-        _, total, weighted = lax.fori_loop(0, -(-length // _BLOCK_TOKENS), turn, start)
+        _, total, weighted = lax.fori_loop(0, -(-length // block_tokens), turn, start)
         out: jax.Array = (weighted / total).reshape(kv_heads, height, group, head_dim)
         return out.swapaxes(0, 1).astype(queries.dtype)

@@ -19,9 +19,9 @@ def for_step(tokens: int, dtype: str, plain: bool) -> Options:
 
     So neither YNNPACK nor XLA's tree of partial sums may have them: both copy the terms out first.
     """
-    # Eigen is the faster at products, but it has none for bfloat16 and takes a batch on one thread.
+    # Eigen is the faster for tens of rows, but it has nothing for bfloat16 and takes a batch on one thread.
     # It is also the slower at the small ones of experts and the delta rule, which a `plain` model lacks.
-    by_eigen = plain and dtype == "float32" and tokens > 1
+    by_eigen = plain and dtype == "float32" and 1 < tokens <= 64
     return PLAIN | {
         "xla_backend_optimization_level": 3,  # unrolls the sum over a strip, which gains far more
         "xla_cpu_experimental_ynn_fusion_type": "" if by_eigen else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",

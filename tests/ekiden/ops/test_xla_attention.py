@@ -29,6 +29,16 @@ def test_a_ragged_batch_matches_dense_attention_and_other_pages_keep_their_bits(
     assert_agree(trial.run(XlaAttention(layout)), trial.plain(), tolerance)
 
 
+@pytest.mark.parametrize(
+    "spans",
+    [[(600, 2), (0, 100)], [(9, 129)], [(30, 128), (600, 385), (0, 65)], [(0, 3), (5, 64), (0, 2), (1, 512)]],
+)
+def test_spans_of_any_length_are_covered_by_the_tiles(spans):
+    layout = CacheLayout(1, 2, 8, 16, "float32")
+    trial = attention_trial(layout, 6, "float32", spans, padding=0)
+    assert_agree(trial.run(XlaAttention(layout)), trial.plain(), 1e-5)
+
+
 def test_fp8_saturates_and_a_nan_fails_only_its_own_sequence():
     layout = CacheLayout(1, 1, 8, 16, FP8)
     trial = attention_trial(layout, 2, "float32", [(5, 1), (0, 4), (3, 4)], padding=0)
