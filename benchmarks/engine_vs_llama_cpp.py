@@ -1,9 +1,10 @@
-"""One colocated Ekiden worker in float32 beside llama.cpp at F16: same cores, same prompts, over HTTP.
+"""One colocated Ekiden worker beside llama.cpp: same cores, same prompts, over HTTP, and no speculation.
 
-    python -m benchmarks.engine_vs_llama_cpp --llama-server PATH --gguf PATH
+    python -m benchmarks.engine_vs_llama_cpp --llama-server PATH --gguf PATH [--config 'quantization: int8']
 
 One server runs at a time, and each round reverses their order. llama.cpp runs under several
-settings, and each of its figures is that of the setting with the best median.
+settings, and each of its figures is that of the setting with the best median. A few streams are
+timed several times in a round, since they are soon over.
 """
 
 import argparse
@@ -18,13 +19,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
 from tokenizers import Tokenizer
 
 from benchmarks import harness
 from benchmarks.harness import Server, Stream
 from ekiden.models.source import fetch
 
-EKIDEN = "Ekiden"
+REPEATS = 3
 # No one setting is the best for every row.
 LLAMA_SETTINGS = [
     "--flash-attn on --batch-size 8192",
@@ -54,8 +56,8 @@ class Workload:
     def warm_up(self, server: Server) -> None:
         harness.time_streams(server, self.model, self.prompts(1, "warm-up"), 8)
 
-    def measure(self, server: Server, count: int, round_: int) -> dict[str, float]:
-        prompts = self.prompts(count, f"{round_} {count}")
+    def measure(self, server: Server, count: int, turn: int) -> dict[str, float]:
+        prompts = self.prompts(count, f"{turn} {count}")
         streams = harness.time_streams(server, self.model, prompts, self.output_tokens)
         for stream in streams:
             assert (stream.prompt_tokens, stream.cached_tokens) == (self.prompt_tokens, 0), stream
@@ -88,8 +90,9 @@ def decode_rate(streams: Sequence[Stream], tokenizer: Tokenizer) -> float:
 
 
 def start(contender: str, args: argparse.Namespace) -> AbstractContextManager[Server]:
-    if contender == EKIDEN:
-        return harness.running_ekiden({"model": args.model, "dtype": "float32", "prefill": {"workers": 0}})
+    if contender in args.config:
+        fixed = {"model": args.model, "speculation": "none", "prefill": {"workers": 0}}
+        return harness.running_ekiden(yaml.safe_load(contender) | fixed)
     # With just as many slots as streams, llama.cpp's prefill was measured at 60% of its best speed.
     port, slots = harness.free_port(), max(16, *args.streams)
     context = slots * (args.prompt_tokens + args.output_tokens + 1)
@@ -100,24 +103,26 @@ def start(contender: str, args: argparse.Namespace) -> AbstractContextManager[Se
     return harness.running([args.llama_server, "--model", args.gguf, *shlex.split(options)], port, "/health")
 
 
-def report(rates: dict[tuple[str, int], dict[str, list[float]]]) -> None:
+def report(rates: dict[tuple[str, int], dict[str, list[float]]], configs: list[str]) -> None:
     def spread(values: list[float]) -> str:
         return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
-    print("| Tokens/s, median (range) | Streams | Ekiden | llama.cpp | Ratio | llama.cpp's best setting |")
-    print("|---|---|---|---|---|---|")
+    columns = ["Tokens/s, median (range)", "Streams", "llama.cpp", "Its best setting"]
+    columns += [heading for config in configs for heading in (f"`{config}`", "Ratio")]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for phase, count in sorted(rates, key=lambda row: row[0] == "Decode"):
         row = rates[phase, count]
         medians = {contender: statistics.median(values) for contender, values in row.items()}
-        best = max(medians.keys() - {EKIDEN}, key=medians.__getitem__)
-        ratio = medians[EKIDEN] / medians[best]
-        print(f"| {phase} | {count} | {spread(row[EKIDEN])} | {spread(row[best])} | {ratio:.2f} | `{best}` |")
+        best = max(medians.keys() - configs, key=medians.__getitem__)
+        ours = (f"{spread(row[config])} | {medians[config] / medians[best]:.2f}" for config in configs)
+        print(f"| {phase} | {count} | {spread(row[best])} | `{best}` |", " | ".join(ours), "|")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--llama-server", type=Path, required=True, help="built natively on this machine")
-    parser.add_argument("--gguf", type=Path, required=True, help="the model, converted to F16")
+    parser.add_argument("--gguf", type=Path, required=True, help="the model, converted to F16 or Q8_0")
+    parser.add_argument("--config", nargs="+", default=["dtype: float32"], help="Ekiden's keys, as YAML")
     parser.add_argument("--llama-setting", action="append", help="flags to try; repeat to try several")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, default=512)
@@ -131,21 +136,26 @@ def main() -> None:
     args = parse_arguments()
     tokenizer = Tokenizer.from_file(str(fetch(args.model, weights=False) / "tokenizer.json"))
     workload = Workload(args.model, tokenizer, args.prompt_tokens, args.output_tokens)
-    contenders = [EKIDEN, *(args.llama_setting or LLAMA_SETTINGS)]
+    contenders = [*args.config, *(args.llama_setting or LLAMA_SETTINGS)]
     rates: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    turns = [
+        (count, turn)
+        for count in args.streams
+        for turn in range(REPEATS if count * args.prompt_tokens <= 1024 else 1)
+    ]
     for round_ in range(args.rounds):
         for contender in contenders:
             with start(contender, args) as server:
                 workload.warm_up(server)
-                for count in args.streams:
-                    for phase, rate in workload.measure(server, count, round_).items():
+                for count, turn in turns:
+                    for phase, rate in workload.measure(server, count, round_ * REPEATS + turn).items():
                         print(f"{contender}: {phase} at {count}: {rate:.1f} tokens/s", file=sys.stderr)
                         rates[phase, count][contender].append(rate)
         contenders.reverse()
     build = subprocess.check_output([args.llama_server, "--version"], stderr=subprocess.STDOUT, text=True)
     print(f"{harness.describe_machine()}; llama.cpp {build.splitlines()[0]}")
     print(f"{args.model}: {args.prompt_tokens} tokens in, {args.output_tokens} out, {args.rounds} rounds\n")
-    report(rates)
+    report(rates, args.config)
 
 
 if __name__ == "__main__":
