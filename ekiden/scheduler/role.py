@@ -37,8 +37,8 @@ def growing(smallest: int, largest: int, factor: int) -> list[int]:
     return [*sizes, largest]
 
 
-def prompt_shapes(limits: Limits, sequences: int) -> list[StepShape]:
+def prompt_shapes(limits: Limits, sequences: int, smallest: int) -> list[StepShape]:
     """Few of them where steps are small. That is on a CPU, where each program takes about 100 MiB."""
     largest = limits.max_step_tokens
-    *smaller, _ = growing(32, largest, 4 if largest <= 512 else 2)
+    smaller = [size for size in growing(smallest, largest, 2)[:-1] if size <= 128 or largest > 512]
     return [StepShape(size, min(size // 4, sequences)) for size in smaller] + [StepShape(largest, sequences)]
