@@ -84,5 +84,5 @@ def sort_rows(choices: Choices, down: Matrix) -> Rows:
 
 
 def gated(gate_up: jax.Array) -> jax.Array:
-    gate, up = jnp.split(gate_up, 2, axis=-1)
-    return jax.nn.silu(gate) * up
+    gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=-1)
+    return (jax.nn.silu(gate) * up).astype(gate_up.dtype)
