@@ -2,27 +2,57 @@
 
     python -m benchmarks.policy_capacity compare --workload coding-agents.tar.xz --tpot-ms 10
 
-`compare` tunes every policy and gives the ratio. `vary` repeats it over other links and costs of context,
+`compare` tunes every policy and gives the ratio, and `split` runs ours at the best baseline's load and split.
+`vary` repeats the comparison over other links and costs of context,
 `ablate` takes our mechanisms out one at a time, and `overload` runs three times our capacity.
+`headline` compares at 10 ms, at 20 ms and with speculation, in the forms listed here, and draws `--plot`.
 With `--halves`, it tunes on the even conversations and reports the odd ones. A search takes hours;
 repeat `--form` to have it choose among those alone, at `--load`. Results are kept in
 `--results`, so the commands build on each other; delete that file after changing a policy.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
-from benchmarks.policy_runs import ALWAYS_REMOTE, FAMILIES, WITHOUT, Form, Lab, Setting, neighbours, rounded
+from benchmarks.policy_plot import Curves, draw
+from benchmarks.policy_runs import (
+    ALWAYS_REMOTE,
+    FAMILIES,
+    WITHOUT,
+    Form,
+    Lab,
+    Setting,
+    neighbours,
+    rounded,
+    serves_all,
+)
 from ekidenctl.load.report import Report
-from ekidenctl.sim.capacity import attains
 from ekidenctl.sim.run import OWN_POLICY
 
 TUNING_S = 120
 MEASURES = ["attainment", "cache_hit_rate", "ideal_cache_hit_rate", "ttft_p99_ms", "gap_p99_ms"]
 MEASURES += ["end_to_end_p90_ms", "refused", "large_prefills_served"]
+LIGHT_SHARE = 0.6  # of the best baseline's load at capacity, for the plot's first points
+
+
+class Column(NamedTuple):
+    title: str
+    tpot_ms: float
+    speculation: str
+    load: float  # where the searches start
+    ours: str  # the best form on the even conversations
+    rival: str  # of the forms that were tried, the best on the reported conversations themselves
+
+
+HEADLINE = [
+    Column("TPOT 10 ms", 10, "none", 275, "ekiden:1:2048:2:1", "dynamo-overlap:2:2048:1:2"),
+    Column("TPOT 20 ms", 20, "none", 760, "ekiden:3:2048:2:4", "llm-d:4:0:2:4"),
+    Column("TPOT 10 ms, with speculation", 10, "mtp", 572, "ekiden:2:2048:1:1", "llm-d:4:0:1:4"),
+]
 
 
 @dataclass(frozen=True)
@@ -58,8 +88,8 @@ class Study:
         """For each family, the best of its forms at one load."""
         for family, policies in FAMILIES.items():
             if own := [form for form in forms if form.policy in policies]:
-                best = max(own, key=lambda form: self.lab.merit(_for_tuning(self.setting), form, load))
-                self._measure(family, best, load)
+                merit = partial(self.lab.merit, _for_tuning(self.setting), load=load)
+                self._measure(family, max(own, key=merit) if len(own) > 1 else own[0], load)
 
     def _measure(self, family: str, form: Form, first_load: float) -> None:
         if report := self.lab.capacity(self.setting, form, first_load):
@@ -72,7 +102,7 @@ class Study:
         """The best baseline, and it alone, may also try other splits on the very traffic that is reported."""
         load = rounded(self.setting, 1.05 * result.report.load)
         for form in neighbours(result.form, splits_only=True):
-            if attains(self.lab.run(self.setting, form, load)):
+            if serves_all(self.lab.run(self.setting, form, load)):
                 report = self.lab.capacity(self.setting, form, load)
                 if report and report.tokens_per_s_per_chip > result.capacity:
                     result = Result(form, report)
@@ -81,10 +111,21 @@ class Study:
     def compare(self) -> None:
         for result in self.results.values():
             show(f"{result.form} ({result.capacity / self.rival.capacity:.2f}x)", result.report)
-        load = self.rival.report.load
-        for workers in sorted({self.ours.form.prefill_workers, self.rival.form.prefill_workers}):
-            form = replace(self.ours.form, prefill_workers=workers)
-            show(f"ours at the best baseline's load, {form}", self.lab.run(self.setting, form, load))
+        self._at_rivals_load(self.ours.form)
+
+    def with_rivals_split(self) -> None:
+        self._at_rivals_load(replace(self.ours.form, prefill_workers=self.rival.form.prefill_workers))
+
+    def _at_rivals_load(self, form: Form) -> None:
+        report = self.lab.run(self.setting, form, self.rival.report.load)
+        show(f"ours at the best baseline's load, {form}", report)
+
+    def curves(self) -> Curves:
+        """From the runs of the searches, and one at a light load."""
+        forms = {"Ekiden": self.ours.form, f"Best baseline: {self.rival.form.policy}": self.rival.form}
+        for form in forms.values():
+            self.lab.run(self.setting, form, rounded(self.setting, LIGHT_SHARE * self.rival.report.load))
+        return {label: self.lab.runs(self.setting, form) for label, form in forms.items()}
 
     def against_colocated(self) -> None:
         start = replace(self.rival.form, prefill_workers=0, local_tokens=2048)
@@ -131,6 +172,17 @@ class Study:
         return self.lab.best_form(_for_tuning(setting), start, load, splits_only=splits_only)
 
 
+def headline(lab: Lab, base: Setting, plot: Path) -> None:
+    panels = {}
+    for column in HEADLINE:
+        study = Study(lab, replace(base, tpot_ms=column.tpot_ms, speculation=column.speculation))
+        study.choose([Form.parse(column.ours), Form.parse(column.rival)], column.load)
+        print(f"== {column.title}: {Path(base.workload).name} (simulated)")
+        study.compare()
+        panels[column.title] = study.curves()
+    draw(panels, "Simulated: coding agents on Qwen3.5-397B and 32 TPU v7 chips, TTFT 2 s", plot)
+
+
 def _for_tuning(setting: Setting) -> Setting:
     return replace(setting, half=setting.half and "even", duration_s=min(TUNING_S, setting.duration_s))
 
@@ -143,7 +195,7 @@ def show(title: str, report: Report) -> None:
 
 
 def main(
-    parts: list[str] = typer.Argument(help="compare, colocated, vary, ablate, overload"),  # noqa: B008
+    parts: list[str] = typer.Argument(help="compare, split, colocated, vary, ablate, overload; or headline"),  # noqa: B008
     workload: str = typer.Option(help="A built-in name or a trace."),
     tpot_ms: float = 10,
     duration: float = 300,
@@ -156,17 +208,21 @@ def main(
     config: str = "examples/qwen3.5-397b-v7.yaml",
     model: str | None = None,
     results: Path = Path("policy-results.jsonl"),
+    plot: Path = Path("docs/capacity.svg"),
 ) -> None:
     setting = Setting(
         config, model, workload, tpot_ms, duration, "odd" if halves else None, speculation=speculation
     )
+    if parts == ["headline"]:
+        headline(Lab(results), setting, plot)
+        return
     study = Study(Lab(results), setting)
     if form:
         study.choose(list(map(Form.parse, form)), load or 100)
     else:
         study.search(Form(OWN_POLICY, prefill_workers), load, policies.split(","))
     actions = {"compare": study.compare, "colocated": study.against_colocated, "vary": study.vary}
-    actions |= {"ablate": study.ablate, "overload": study.overload}
+    actions |= {"ablate": study.ablate, "overload": study.overload, "split": study.with_rivals_split}
     for part in parts:
         print(f"== {part}: {Path(workload).name}, TPOT {tpot_ms:g} ms (simulated)")
         actions[part]()

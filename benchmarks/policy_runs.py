@@ -15,13 +15,14 @@ from ekiden.config.schema import Config
 from ekidenctl.load.recorder import Window
 from ekidenctl.load.report import Report
 from ekidenctl.load.workload import Workload, open_workload
-from ekidenctl.sim.capacity import estimate_load, find_capacity
+from ekidenctl.sim.capacity import attains, estimate_load, find_capacity
 from ekidenctl.sim.run import OWN_POLICY, Run, Scenario
 from router.policy.prefix_market import PrefixMarket
 
 WORKERS = 8
-RANKS = (1, 4, 8)  # of a worker's eight devices; two would still copy the KV heads
+RANKS = (1, 2, 4, 8)  # of a worker's eight devices
 ALWAYS_REMOTE = 0
+LARGE_SERVED = 0.9
 FAMILIES = {
     "round-robin": ["round-robin"],
     "lmetric": ["lmetric"],
@@ -105,7 +106,7 @@ class Lab:
         self._known = {key: Report(**fields) for key, fields in map(json.loads, lines)}
 
     def run(self, setting: Setting, form: Form, load: float) -> Report:
-        key = repr((setting, form, float(load)))
+        key = _key(setting, form, load)
         if key not in self._known:
             self._known[key] = self.simulate(setting, form, load)
             with self._path.open("a") as file:
@@ -120,8 +121,13 @@ class Lab:
 
     def capacity(self, setting: Setting, form: Form, first_load: float | None = None) -> Report | None:
         return find_capacity(
-            _scenario(setting, form), first_load, lambda _, load: self.run(setting, form, load)
+            _scenario(setting, form), first_load, lambda _, load: self.run(setting, form, load), serves_all
         ).best
+
+    def runs(self, setting: Setting, form: Form) -> list[Report]:
+        """All that have been made, in the order of load."""
+        reports = [one for key, one in self._known.items() if key == _key(setting, form, one.load)]
+        return sorted(reports, key=lambda report: report.load)
 
     def merit(self, setting: Setting, form: Form, load: float) -> float:
         """Leaving the large prompts unserved makes the rest look good, so that counts against a form."""
@@ -145,6 +151,15 @@ class Lab:
                 break
             load = rounded(setting, load * (0.75 if attainment <= 0.6 else 1.15))
         return form, load
+
+
+def serves_all(report: Report) -> bool:
+    """Agents that are stuck at a large prompt ask nothing more, so attainment alone would flatter us."""
+    return attains(report) and (report.large_prefills_served or 0) >= LARGE_SERVED
+
+
+def _key(setting: Setting, form: Form, load: float) -> str:
+    return repr((setting, form, float(load)))
 
 
 def rounded(setting: Setting, load: float) -> float:

@@ -36,6 +36,7 @@ def find_capacity(
     scenario: Scenario,
     first_load: float | None = None,
     run: Callable[[Scenario, float], Report] | None = None,
+    passes: Callable[[Report], bool] = attains,
 ) -> Capacity:
     """Strides out from a first guess until one load attains and another does not, then closes in."""
     least = 1 if scenario.workload.closed_loop else 0.01
@@ -54,9 +55,9 @@ def find_capacity(
             continue
         runs[load] = report = run(scenario, load) if run else Run(scenario, load).finish()
         levelled = low and not high and report.tokens_per_s_per_chip <= low.tokens_per_s_per_chip
-        if levelled and attains(report) and scenario.workload.closed_loop:
+        if levelled and passes(report) and scenario.workload.closed_loop:
             break  # more clients only wait longer
-        low, high = (report, high) if attains(report) else (low, report)
+        low, high = (report, high) if passes(report) else (low, report)
         if low and high:
             if high.load <= low.load * _PRECISION:
                 break
