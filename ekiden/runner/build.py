@@ -59,7 +59,7 @@ def build_runner(
     programs = Programs(
         split, layout, limits, mesh, dtype, storage, settings.kernels, decodes=steps[0].tokens == 1
     )
-    narrow = sizing.choose_narrow(settings, checkpoint, programs)
+    narrow = sizing.choose_narrow(settings, checkpoint, programs, devices)
     programs = replace(programs, storage=replace(storage, narrow=narrow))
 
     use_cache(settings.compile_cache)

@@ -16,13 +16,16 @@ from ekiden.runner.programs import Programs
 
 _CPU_POOL_BYTES = GIB // 2
 _CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the length of its reply
+_CPU_REST_BYTES = GIB  # beside the weights: the usual pool, the transfers and a step
 _CPU_CONTEXT = 32_768  # unless the config asks for more: a CPU takes many minutes over such a prompt
 
 
-def choose_narrow(settings: EngineSettings, checkpoint: Checkpoint, programs: Programs) -> Narrow:
+def choose_narrow(
+    settings: EngineSettings, checkpoint: Checkpoint, programs: Programs, devices: Sequence[jax.Device]
+) -> Narrow:
     """A CPU takes few rows through a matrix fastest from a copy in bfloat16. Prompts need only the head's.
 
-    Only where that changes no number, and leaves most of the memory free.
+    Only where that changes no number, takes at most half of the memory, and leaves room for the rest.
     """
     split, dtype = programs.split, programs.dtype
     lossless = checkpoint.is_bfloat16 or dtype == "bfloat16"
@@ -30,8 +33,11 @@ def choose_narrow(settings: EngineSettings, checkpoint: Checkpoint, programs: Pr
         return "none"
     narrow: Narrow = "all" if programs.decodes else "head"
     weights = describe(split.spec, replace(programs.storage, narrow=narrow))
-    fits = bytes_per_device(weights, split, dtype) <= host_limit_bytes() // settings.engines_on_host / 2
-    return narrow if fits else "none"
+    engines = settings.engines_on_host
+    most_bytes = min(
+        host_limit_bytes() // engines // 2, free_device_bytes(devices, engines) - _CPU_REST_BYTES
+    )
+    return narrow if bytes_per_device(weights, split, dtype) <= most_bytes else "none"
 
 
 def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequence[jax.Device]) -> Budget:

@@ -101,22 +101,24 @@ def test_missing_hardware_is_an_error(tmp_path, monkeypatch, hardware, tpu_chips
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "devices", "engines_on_host", "decodes", "wanted"),
+    ("family", "dtype", "devices", "engines_on_host", "free_gib", "decodes", "wanted"),
     [
-        ("qwen3", "float32", 1, 1, True, "all"),
-        ("qwen3", "float32", 1, 1, False, "head"),
-        ("qwen2", "float32", 1, 1, True, "none"),  # its checkpoint is float32
-        ("qwen2", "bfloat16", 1, 1, True, "all"),
-        ("qwen3", "float32", 2, 1, True, "none"),
-        ("qwen3", "float32", 1, 10**7, True, "none"),
+        ("qwen3", "float32", 1, 1, 2, True, "all"),
+        ("qwen3", "float32", 1, 1, 2, False, "head"),
+        ("qwen2", "float32", 1, 1, 2, True, "none"),  # its checkpoint is float32
+        ("qwen2", "bfloat16", 1, 1, 2, True, "all"),
+        ("qwen3", "float32", 2, 1, 2, True, "none"),
+        ("qwen3", "float32", 1, 10**7, 2, True, "none"),
+        ("qwen3", "float32", 1, 1, 0.5, True, "none"),  # other programs hold the rest
     ],
 )
 def test_narrow_matrices_are_kept_only_where_they_are_exact_and_affordable(
-    tmp_path, family, dtype, devices, engines_on_host, decodes, wanted
+    tmp_path, monkeypatch, family, dtype, devices, engines_on_host, free_gib, decodes, wanted
 ):
     folder = write_checkpoint(family, tmp_path)
     settings = EngineSettings(str(folder), engines_on_host=engines_on_host)
     split, layout = Split(read_spec(folder), devices), CacheLayout(2, 2, 16, 16, dtype)
     mesh = make_mesh(DEVICES[:devices])
     programs = Programs(split, layout, Limits(16, 1, 16), mesh, dtype, Storage(), decodes=decodes)
-    assert sizing.choose_narrow(settings, Checkpoint(folder), programs) == wanted
+    monkeypatch.setattr(sizing, "free_device_bytes", lambda *_: free_gib * GIB)
+    assert sizing.choose_narrow(settings, Checkpoint(folder), programs, DEVICES[:devices]) == wanted
