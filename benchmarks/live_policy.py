@@ -10,21 +10,18 @@ SmolLM2 cluster, at loads other than the one that its prices were learned at.
 
 import json
 import subprocess
-import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.request import urlopen
 
 import typer
 import yaml
 
-from benchmarks.harness import HOST, describe_machine, free_port, running, running_ekiden
+from benchmarks.harness import EKIDEN, HOST, describe_machine, fetch_json, free_port, running, running_ekiden
 from ekiden.config.load import load_config
 
-EKIDEN = Path(sysconfig.get_path("scripts"), "ekiden")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = 4
 # The prefix trees must hold every history: by default they keep less than the workers' caches do.
@@ -158,8 +155,7 @@ def prediction(duration: float = 30) -> None:
     with running_ekiden(keys) as server:
         url = f"http://{HOST}:{server.port}"
         ekiden_json("bench", "--url", url, *workload, "--load", 4)
-        with urlopen(f"{url}/admin/cluster") as reply:
-            [worker] = json.load(reply)["workers"]
+        [worker] = fetch_json(server, "/admin/cluster")["workers"]
         measured = {load: ekiden_json("bench", "--url", url, *workload, "--load", load) for load in (2, 8)}
     with config_file(keys | {"profile": {"step": worker["step_costs"]}}) as path:
         for load, live in measured.items():

@@ -14,22 +14,20 @@ call on the prompt's finished text.
 import argparse
 import json
 import statistics
-import subprocess
 import sysconfig
 import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 from transformers import AutoTokenizer
 
-from benchmarks.harness import EKIDEN, HOST, Server, describe_machine, free_port, running
+from benchmarks.harness import HOST, Server, describe_machine, running_timed
 from ekiden.models.source import fetch
 from tests.support.templates import TEMPLATES
 
@@ -37,6 +35,11 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 100_000
 FOLLOW_UPS = 40
 RESULT_CHARS = 1900
+CONFIG: dict[str, object] = {
+    "hardware": "tpu-v6e",
+    "prefill": {"workers": 0},
+    "profile": {"step": {"fixed_s": 0, "stream_s": 0, "token_s": 1e-9, "context_s": 0, "pair_s": 0}},
+}
 Json = dict[str, Any]
 
 
@@ -126,27 +129,6 @@ def write_model(folder: Path, template: str) -> Any:
     return tokenizer
 
 
-@contextmanager
-def router_and_worker(folder: Path) -> Iterator[Server]:
-    port, worker_port, path = free_port(), free_port(), folder / "ekiden.yaml"
-    config = {
-        "model": str(folder),
-        "runner": "timed",
-        "hardware": "tpu-v6e",
-        "prefill": {"workers": 0},
-        "profile": {"step": {"fixed_s": 0, "stream_s": 0, "token_s": 1e-9, "context_s": 0, "pair_s": 0}},
-        "worker_addresses": [f"{HOST}:{worker_port}"],
-    }
-    path.write_text(yaml.safe_dump(config))
-    command = [EKIDEN, "worker", "--role", "decode", "--config", str(path), "--port", str(worker_port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as worker:
-        try:
-            with running([EKIDEN, "router", "--config", path, "--port", str(port)], port, "/ready") as router:
-                yield router
-        finally:
-            worker.kill()
-
-
 def time_turns(router: Server, path: str, bodies: list[bytes]) -> tuple[float, float, float]:
     """For one turn: the mean time to read it, the router's mean CPU time, and the median wait for a reply."""
     process, waits_s = psutil.Process(router.pid), []
@@ -190,7 +172,7 @@ def main() -> None:
         tokenizer = write_model(Path(folder), template.read_text() if template else TEMPLATES["xml"])
         few, many = (len(tokenizer.encode(prompt_text(tokenizer, agent, turns))) for turns in (0, 100))
         turns = round(100 * (PROMPT_TOKENS - few) / (many - few))
-        with router_and_worker(Path(folder)) as router:
+        with running_timed(CONFIG | {"model": folder}, ["decode"]) as (router, _):
             text = prompt_text(tokenizer, agent, turns)
             usual_s = cpu_time_s(lambda: tokenizer.encode(text))
             full_s = cpu_time_s(lambda: tokenizer.backend_tokenizer.encode_batch_fast([text])[0].ids)

@@ -39,7 +39,17 @@ import psutil
 import uvloop
 import yaml
 
-from benchmarks.harness import EKIDEN, HOST, Server, cpu_s, describe_machine, free_port, free_ports, running
+from benchmarks.harness import (
+    EKIDEN,
+    HOST,
+    Server,
+    cpu_s,
+    describe_machine,
+    fetch_json,
+    free_port,
+    free_ports,
+    running,
+)
 from ekiden.core.messages import Start
 from ekiden.core.request import Request, Sampling, token_array
 from ekiden.rpc.channels import open_channel
@@ -204,9 +214,7 @@ class Fleet:
         deadline_s = time.perf_counter() + 120
         for router in routers:
             while True:
-                with closing(HTTPConnection(HOST, router.port)) as connection:
-                    connection.request("GET", "/admin/cluster")
-                    rows = json.load(connection.getresponse())["workers"]
+                rows = fetch_json(router, "/admin/cluster")["workers"]
                 if len(rows) == workers and not any(row["running"] or row["unanswered"] for row in rows):
                     break
                 if time.perf_counter() > deadline_s:
