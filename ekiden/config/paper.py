@@ -10,7 +10,7 @@ from ekiden.core.runner import ModelIdentity, RunnerInfo
 from ekiden.core.settings import RoleName
 from ekiden.cost.estimate import Installation
 from ekiden.cost.hardware import PROFILES, Profile
-from ekiden.cost.model import Costs
+from ekiden.cost.model import Costs, StepCosts
 from ekiden.cost.shape import read_shape
 from ekiden.models.source import fetch
 
@@ -28,6 +28,13 @@ class PaperWorker:
     def acceptance_length(self) -> float:
         """The tokens that a stream gets from a step that verifies all the head's guesses."""
         return sum(self.head_acceptance**depth for depth in range(self.info.limits.head_guesses + 1))
+
+    @property
+    def guessing_costs(self) -> StepCosts:
+        """Speculation priced, not acted out: each token takes its share of a verifying step."""
+        return self.costs.step._replace(
+            guesses=self.info.limits.head_guesses, accepted=self.acceptance_length
+        )
 
 
 def profile_of(config: Config) -> Profile:

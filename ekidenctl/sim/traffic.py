@@ -21,8 +21,10 @@ class Traffic:
     requests_per_s: float  # at a load of 1
 
     @classmethod
-    def sample(cls, workload: Workload, paper: PaperWorker, tpot_s: float, scale: float) -> Self:
-        load = _SAMPLE_AGENTS if workload.closed_loop else 1
+    def sample(
+        cls, workload: Workload, paper: PaperWorker, tpot_s: float, scale: float, load: float | None = None
+    ) -> Self:
+        load = load or (_SAMPLE_AGENTS if workload.closed_loop else 1)
         vocab_size, max_context = paper.info.identity.vocab_size, paper.info.limits.max_context
         replay = workload.replay(ReplaySettings(load, _SAMPLE_S, vocab_size, max_context, scale=scale))
         order = count()
@@ -46,7 +48,7 @@ class Traffic:
 
     def decode_s(self, worker: PaperWorker, tpot_s: float) -> float:
         """Likewise, with as many streams as the target and the memory allow."""
-        info, costs = worker.info, worker.costs.step
+        info, costs = worker.info, worker.guessing_costs
         length = round(fmean(call.prompt_tokens + call.output_tokens / 2 for call in self.calls))
         most = min(info.limits.max_sequences, info.pages * info.identity.layout.page_size // length)
         streams = max((n for n in range(1, most + 1) if costs.decode_s(n, n * length) <= tpot_s), default=0)

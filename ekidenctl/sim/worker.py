@@ -51,9 +51,7 @@ class SimWorker:
 
     def __init__(self, world: World, name: str, group: str, roles: list[Role], paper: PaperWorker) -> None:
         self._world, self._clock, self._random = world, world.clock, world.random
-        # Speculation is priced, not acted out: each of a stream's tokens takes its share of a verifying step.
-        limits = paper.info.limits
-        step = paper.costs.step._replace(guesses=limits.head_guesses, accepted=paper.acceptance_length)
+        limits, step = paper.info.limits, paper.guessing_costs
         self._truth = paper.costs._replace(step=step)
         info = replace(paper.info, limits=replace(limits, max_guesses=0, head_guesses=0))
         belief = step.scaled(self._noise(_BELIEF_ERROR) for _ in range(PRICES))
