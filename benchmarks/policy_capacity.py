@@ -26,6 +26,7 @@ from benchmarks.policy_runs import (
     Form,
     Lab,
     Setting,
+    ceiling,
     neighbours,
     rounded,
     serves_all,
@@ -112,6 +113,8 @@ class Study:
         for result in self.results.values():
             show(f"{result.form} ({result.capacity / self.rival.capacity:.2f}x)", result.report)
         self._at_rivals_load(self.ours.form)
+        most = ceiling(self.setting, self.ours.report.load)
+        print(f"the estimated ceiling ({most / self.rival.capacity:.2f}x): {most:,.0f} tokens/s a chip")
 
     def with_rivals_split(self) -> None:
         self._at_rivals_load(replace(self.ours.form, prefill_workers=self.rival.form.prefill_workers))

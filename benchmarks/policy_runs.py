@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from ekidenctl.load.report import Report
 from ekidenctl.load.workload import Workload, open_workload
 from ekidenctl.sim.capacity import attains, estimate_load, find_capacity
 from ekidenctl.sim.run import OWN_POLICY, Run, Scenario
+from ekidenctl.sim.traffic import Traffic
 from router.policy.prefix_market import PrefixMarket
 
 WORKERS = 8
@@ -156,6 +158,19 @@ class Lab:
 def serves_all(report: Report) -> bool:
     """Agents that are stuck at a large prompt ask nothing more, so attainment alone would flatter us."""
     return attains(report) and (report.large_prefills_served or 0) >= LARGE_SERVED
+
+
+def ceiling(setting: Setting, load: float) -> float:
+    """An estimate, in tokens/s a chip, of what no router could pass: every step is full, every reusable token
+    is cached, transfers are free, and the workers divide between the roles in any proportion."""
+    forms = [Form(OWN_POLICY, 1, prefill_ranks=ranks, decode_ranks=ranks) for ranks in RANKS]
+    configs = [_scenario(setting, form).config for form in forms]
+    decoders, tpot_s = [paper_worker(config, "decode") for config in configs], setting.tpot_ms / 1000
+    traffic = Traffic.sample(_workload(setting.workload, setting.half), decoders[0], tpot_s, 1, load)
+    prefill_s = min(traffic.prefill_s(paper_worker(config, "prefill")) for config in configs)
+    decode_s = min(traffic.decode_s(decoder, tpot_s) for decoder in decoders)
+    tokens = fmean(call.prompt_tokens + call.output_tokens for call in traffic.calls)
+    return tokens / (prefill_s + decode_s) / decoders[0].chips
 
 
 def _key(setting: Setting, form: Form, load: float) -> str:
