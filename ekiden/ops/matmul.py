@@ -73,6 +73,8 @@ def _scaled_matmul(x: jax.Array, kernel: ScaledRows[jax.Array]) -> jax.Array:
     if on_cpu() and len(x) <= _FEW_SCALED_ROWS:
         sums = _sum_products(x.reshape(len(x), *blocks.shape[1:]), blocks)
         return (sums * scales[:, None]).sum(-1).T
+    if on_cpu():  # or XLA widens every layer's weights at the start of the step, and holds them all
+        x, scales = lax.optimization_barrier((x, scales))
     wide = (blocks * scales[..., None]).astype(x.dtype).reshape(values.shape)
     if on_cpu():  # Eigen is several times slower if it has to transpose the weights itself
         return jnp.matmul(wide, lax.optimization_barrier(x.T), preferred_element_type=jnp.float32).T

@@ -41,3 +41,15 @@ def test_a_bfloat16_product_is_right_in_either_layout(rows):
 def test_a_bfloat16_product_does_not_widen_the_matrix(rows):
     x, kernel = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(rows, 1024), (1024, 1024)])
     assert temporary_bytes(lambda *operands: matmul.matmul(*operands, "bfloat16"), x, kernel) < kernel.size
+
+
+@pytest.mark.parametrize("dtype", [FP8, "int8"])
+def test_scaled_matrices_are_widened_one_at_a_time(dtype):
+    def layers(x, kernels):
+        for kernel in kernels:
+            x = matmul.matmul(x, kernel, "float32")
+        return x
+
+    values, scales = jax.ShapeDtypeStruct((512, 512), dtype), jax.ShapeDtypeStruct((512, 1), "float32")
+    x, kernels = jax.ShapeDtypeStruct((64, 512), "float32"), [matmul.ScaledRows(values, scales)] * 8
+    assert temporary_bytes(layers, x, kernels) < 2 * 4 * values.size
