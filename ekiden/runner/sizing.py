@@ -10,13 +10,13 @@ from ekiden.core.layout import CacheLayout
 from ekiden.core.settings import EngineSettings
 from ekiden.models.checkpoint import Checkpoint
 from ekiden.models.loading import bytes_per_device
-from ekiden.models.weights import Narrow, describe
+from ekiden.models.weights import Narrow
 from ekiden.runner.memory import GIB, Budget, free_device_bytes, host_limit_bytes
 from ekiden.runner.programs import Programs
 
 _CPU_POOL_BYTES = GIB // 2
 _CPU_PROMPT_POOL_BYTES = GIB * 3 // 8  # where no stream holds pages for the length of its reply
-_CPU_REST_BYTES = GIB  # beside the weights: the usual pool, the transfers and a step
+_CPU_STEP_BYTES = GIB // 4  # a guess at the largest step's needs, before it is compiled
 _CPU_CONTEXT = 32_768  # unless the config asks for more: a CPU takes many minutes over such a prompt
 
 
@@ -27,17 +27,16 @@ def choose_narrow(
 
     Only where that changes no number, takes at most half of the memory, and leaves room for the rest.
     """
-    split, dtype = programs.split, programs.dtype
-    lossless = checkpoint.is_bfloat16 or dtype == "bfloat16"
-    if programs.platform != "cpu" or split.devices > 1 or not lossless:
+    lossless = checkpoint.is_bfloat16 or programs.dtype == "bfloat16"
+    if programs.platform != "cpu" or programs.split.devices > 1 or not lossless:
         return "none"
     narrow: Narrow = "all" if programs.decodes else "head"
-    weights = describe(split.spec, replace(programs.storage, narrow=narrow))
-    engines = settings.engines_on_host
-    most_bytes = min(
-        host_limit_bytes() // engines // 2, free_device_bytes(devices, engines) - _CPU_REST_BYTES
-    )
-    return narrow if bytes_per_device(weights, split, dtype) <= most_bytes else "none"
+    storage = replace(programs.storage, narrow=narrow)
+    budget = measure_budget(settings, replace(programs, storage=storage), devices)
+    pages = max(_asked_pages(settings, programs), _CPU_POOL_BYTES // programs.layout.page_bytes)
+    leaves_room = replace(budget, step_bytes=_CPU_STEP_BYTES).most_pages >= pages
+    most_bytes = host_limit_bytes() // settings.engines_on_host // 2
+    return narrow if leaves_room and budget.weight_bytes <= most_bytes else "none"
 
 
 def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequence[jax.Device]) -> Budget:
@@ -55,9 +54,8 @@ def measure_budget(settings: EngineSettings, programs: Programs, devices: Sequen
 def fit_pool(settings: EngineSettings, programs: Programs, budget: Budget) -> Programs:
     """Give each rank its pool, and a context that the pool can hold."""
     layout, limits = programs.layout, programs.limits
-    least = layout.pages_for(settings.max_context or 1) + _spare_pages(layout)
+    least, pages = _least_pages(settings, layout), _asked_pages(settings, programs)
     if settings.kv_cache_gib is not None:
-        pages = int(settings.kv_cache_gib * GIB) // layout.page_bytes // limits.ranks
         if pages < least:
             need = f"max_context of {settings.max_context}" if settings.max_context else "one page"
             need += " with snapshots" * bool(layout.state) + " on each rank" * (limits.ranks > 1)
@@ -82,6 +80,17 @@ def host_pages(settings: EngineSettings, programs: Programs) -> int:
     if programs.platform == "cpu":
         return 0
     return host_limit_bytes() // 2 // settings.engines_on_host // programs.layout.page_bytes
+
+
+def _asked_pages(settings: EngineSettings, programs: Programs) -> int:
+    """For each rank. A worker does not start with fewer."""
+    if settings.kv_cache_gib is None:
+        return _least_pages(settings, programs.layout)
+    return int(settings.kv_cache_gib * GIB) // programs.layout.page_bytes // programs.limits.ranks
+
+
+def _least_pages(settings: EngineSettings, layout: CacheLayout) -> int:
+    return layout.pages_for(settings.max_context or 1) + _spare_pages(layout)
 
 
 def _cpu_pages(settings: EngineSettings, programs: Programs) -> int:

@@ -122,3 +122,15 @@ def test_narrow_matrices_are_kept_only_where_they_are_exact_and_affordable(
     programs = Programs(split, layout, Limits(16, 1, 16), mesh, dtype, Storage(), decodes=decodes)
     monkeypatch.setattr(sizing, "free_device_bytes", lambda *_: free_gib * GIB)
     assert sizing.choose_narrow(settings, Checkpoint(folder), programs, DEVICES[:devices]) == wanted
+
+
+@pytest.mark.parametrize("key", ["kv_cache_gib", "max_context"])
+def test_narrow_matrices_give_way_to_the_pool_that_the_config_asks_for(tmp_path, monkeypatch, key):
+    folder = write_checkpoint("qwen3", tmp_path)
+    split, layout = Split(read_spec(folder), 1), CacheLayout(2, 2, 16, 16, "float32")
+    pages = 2 * GIB // layout.page_bytes
+    settings = EngineSettings(str(folder), **{key: 2 if key == "kv_cache_gib" else 16 * pages})
+    programs = Programs(split, layout, Limits(16, 1, 16), make_mesh(DEVICES[:1]), "float32", Storage())
+    for free_gib, wanted in ((2.2, "none"), (4, "all")):
+        monkeypatch.setattr(sizing, "free_device_bytes", lambda *_, gib=free_gib: int(gib * GIB))
+        assert sizing.choose_narrow(settings, Checkpoint(folder), programs, DEVICES[:1]) == wanted
