@@ -30,7 +30,10 @@ def simulate(
     trace: options.TracePath = None,
     workload: options.BuiltIn = None,
     policy: Annotated[
-        str, typer.Option(help="ekiden, or a baseline: round-robin, lmetric, dynamo, llm-d.")
+        str,
+        typer.Option(
+            help="ekiden, or a baseline: round-robin, lmetric, dynamo, dynamo-overlap, llm-d, llm-d-sticky."
+        ),
     ] = "ekiden",
     local_tokens: Annotated[
         int,

@@ -162,3 +162,8 @@ def test_timed_workers_say_so_serve_a_bench_and_change_role_live(tmp_path):
         wait_for(bench_until_roles_change, timeout_s=200)
         assert cluster.pulled_bytes("timed") > 0
         cluster.wait_until_idle()
+
+
+def test_the_help_names_every_baseline(ekiden):
+    words = ekiden("simulate", "--help").stdout.split()
+    assert set(RULES) <= {word.rstrip(",.") for word in words}
