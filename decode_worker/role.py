@@ -4,7 +4,7 @@ import math
 
 from ekiden.core.settings import RoleName
 from ekiden.core.step import Limits, StepShape
-from ekiden.scheduler.deadlines import OVERDUE_SHARE, deadline_s, order_prompts, slack_s
+from ekiden.scheduler.deadlines import OVERDUE_SHARE, deadline_s, end_turn, order_prompts, slack_s
 from ekiden.scheduler.draft import Draft
 from ekiden.scheduler.role import growing, prompt_shapes
 from ekiden.scheduler.sequence import Sequence
@@ -36,6 +36,7 @@ class DecodeRole:
                     draft.add_streams([sequence])
         if prompts := order_prompts([sequence for sequence in runnable if sequence.gap > 1], draft):
             _add_prompts(draft, prompts, streams, _LONGEST_GAP_TPOTS * tpot_s)
+            end_turn(prompts, draft)
 
 
 def _verifying_shapes(limits: Limits) -> list[StepShape]:

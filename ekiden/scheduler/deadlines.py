@@ -42,7 +42,7 @@ def order_prompts(prompts: list[Sequence], draft: Draft) -> list[Sequence]:
 
 def end_turn(ordered: list[Sequence], draft: Draft) -> None:
     """If an overdue prompt has gone ahead of others in this step, none does so again for a while."""
-    if ordered[0].overdue_s is not None and _in_time(ordered):
+    if draft.work.tokens and ordered[0].overdue_s is not None and _in_time(ordered):
         next_turn_s = draft.starts_s + draft.costs.step_s(draft.work) / OVERDUE_SHARE
         for sequence in ordered:
             if sequence.overdue_s is not None:

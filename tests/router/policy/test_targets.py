@@ -1,9 +1,12 @@
 """The policy's promises, on the real router and schedulers under a virtual clock."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
+from decode_worker.role import DecodeRole
+from prefill_worker.role import PrefillRole
 from router.generation import Targets
 from tests.support.paper import PaperCluster
 
@@ -285,6 +288,25 @@ def test_overdue_prompts_take_turns_and_hold_up_no_short_one(cluster):
     one.wait(5)
     assert served(shorts) == shorts
     assert max(call.ttft_s for call in shorts) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("role", "keys"), [(PrefillRole, {"remote_prefill": "always"}), (DecodeRole, {"prefill": 0})]
+)
+def test_an_overdue_prompt_gets_no_two_steps_in_a_row_while_others_wait(cluster, monkeypatch, role, keys):
+    fill, turns = role.fill, []
+
+    def watched(self, draft, runnable):
+        fill(self, draft, runnable)
+        others_wait = any(prompt.overdue_s is None for prompt in runnable)
+        turns.append(others_wait and all(prompt.length == 250_000 for prompt, _ in draft.grants))
+
+    monkeypatch.setattr(role, "fill", watched)
+    one = cluster(**keys)
+    one.ask(250_000, 1)
+    one.ask_steadily(100, 4.2, 8000, 1)
+    assert sum(turns) > 2
+    assert (True, True) not in pairwise(turns)
 
 
 def test_an_overdue_prompt_is_served_though_short_ones_would_fill_the_worker(cluster):
