@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ekiden.config.paper import paper_worker
+from ekiden.core.errors import EkidenError
 from ekidenctl.load.report import Report
 from ekidenctl.sim.run import Run, Scenario
 from ekidenctl.sim.traffic import Traffic
@@ -54,6 +55,11 @@ def find_capacity(
                 break
             continue
         runs[load] = report = run(scenario, load) if run else Run(scenario, load).finish()
+        if passes(report) and not report.tokens_per_s_per_chip:
+            raise EkidenError(
+                f"No request finishes within the {report.duration_s:g} s that are measured, "
+                "so a capacity cannot be told. Raise --duration or --ramp."
+            )
         levelled = low and not high and report.tokens_per_s_per_chip <= low.tokens_per_s_per_chip
         if levelled and passes(report) and scenario.workload.closed_loop:
             break  # more clients only wait longer

@@ -129,6 +129,7 @@ def test_a_plan_that_holds_keys_is_for_its_owner_alone(ekiden, tmp_path, secret)
         (["simulate", "--load", "lots"], "neither a number nor"),
         (["simulate", "--load", "4", "--policy", "best"], "no policy 'best'. Use ekiden, round-robin"),
         (["simulate", "--load", "capacity", "--tpot-ms", "1", *SHORT], "No load meets the targets"),
+        (["plan", "--chips", "4", "--duration", "2", "--ramp", "0"], "Raise --duration"),
         (["plan", "--chips", "2"], "does not fit"),
         (["plan", "--chips", "4", "--output", "."], "--output must be a YAML file"),
     ],
