@@ -37,7 +37,7 @@ class Matcher:
     def catch_up(self, generated: Tokens) -> None:
         """A token that does not fit leaves it in error, for good."""
         if self._guessed and self.inner.is_error():  # llguidance cannot back out of a guess's dead end
-            self.inner, self._consumed = self._start.deep_copy(), 0
+            self.inner, self._consumed, self.problem = self._start.deep_copy(), 0, ""
         else:
             self.inner.rollback(self._guessed)
         self.inner.consume_tokens(generated[self._consumed :].tolist())

@@ -94,7 +94,7 @@ class Scheduler:
         return [s for s in admitted if s.length < s.end_length and not (s.pulling or s.held or s.compiling)]
 
     def plan(self, now: float, steps: int = 1) -> StepPlan | None:
-        """The plan covers up to `steps` steps, if there is nothing to do but decode."""
+        """The plan covers up to `steps` steps, if there is nothing to do but decode with no guesses."""
         if self._verifying or self._grammars.hold_up_plans or not (runnable := self.runnable()):
             return None
         # A change of role is told to routers at once, but streams keep their pace until they are gone.
@@ -102,20 +102,20 @@ class Scheduler:
             self._take_up(self.role)
         draft = Draft(self.costs, self._shapes, self.pacer.free_s(now))
         self._filler.fill(draft, runnable)
-        if steps > 1:
-            steps = self._steps_for(runnable, steps) if draft.work.streams == len(runnable) else 1
-        for sequence, tokens in draft.grants:
-            length = sequence.computed + tokens + steps - 1
-            if length > len(sequence.table.pages) * self._page_size:
-                self._roster.make_room(sequence, length, now)
-        if not (grants := [grant for grant in draft.grants if grant[0].slot >= 0]):
+        if not (grants := self._with_room(draft.grants, 1, now)):
             return None
 
         bet = Bet(draft.work)
-        if self._verifying_shapes and steps == 1 and not draft.work.tokens:
+        if self._verifying_shapes and not draft.work.tokens:
             streams = [sequence for sequence, _ in grants]
             bet = self._speculator.bet(streams, draft.work, self._verifying_shapes, bool(self._in_flight))
-        return None if bet.waits else self._submit(grants, steps, bet, now)
+        if bet.waits:
+            return None
+        plain = not bet.kind and draft.work.streams == len(grants) == len(runnable)
+        steps = self._steps_for(runnable, steps) if plain and steps > 1 else 1
+        if steps > 1 and not (grants := self._with_room(grants, steps, now)):
+            return None
+        return self._submit(grants, steps, bet, now)
 
     def apply(self, result: StepResult, now: float) -> None:
         """Take in the result of the oldest plan that is still out."""
@@ -142,7 +142,7 @@ class Scheduler:
                 self._outputs.append(Output(request_id, status=Status.INVALID, error=problem))
 
     def grammar_stuck(self, request_id: str, problem: str) -> None:
-        """Why its masks are empty. The request ends with the first such draw that counts."""
+        """Why its masks are empty, if known. The request ends with the first such draw that counts."""
         if sequence := self._roster.get(request_id):
             sequence.dead_end = problem
 
@@ -190,6 +190,13 @@ class Scheduler:
         sequence.batch &= not saves  # or it might wait long for that step
         if not (saves or sequence.unread):
             self._end(sequence, Status.PARKED, (), (), now)
+
+    def _with_room(self, grants: list[Grant], steps: int, now: float) -> list[Grant]:
+        for sequence, tokens in grants:
+            length = sequence.computed + tokens + steps - 1
+            if length > len(sequence.table.pages) * self._page_size:
+                self._roster.make_room(sequence, length, now)
+        return [grant for grant in grants if grant[0].slot >= 0]
 
     def _steps_for(self, streams: list[Sequence], most: int) -> int:
         steps = min(most, *(sequence.end_length - sequence.length for sequence in streams))
@@ -269,5 +276,6 @@ class Scheduler:
         error = "the model's logits were not finite" if status is Status.FAILED else ""
         if status is Status.INVALID:
             number = len(sequence.tokens) - sequence.prompt_length + 1
-            error = f"the grammar cannot be followed at token {number} of the reply: {sequence.dead_end}"
+            cause = sequence.dead_end or "no token that the model may write fits it there"
+            error = f"the grammar cannot be followed at token {number} of the reply: {cause}"
         self._outputs.append(Output(sequence.id, tokens, status, sequence.cached_tokens, error, scores))

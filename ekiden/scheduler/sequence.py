@@ -39,7 +39,7 @@ class Sequence:
         self.strandings = 0  # how often it has not got that
         self.counted = False  # whether its slot has the counts for its penalties
         self.compiling = False  # its grammar
-        self.dead_end = "no token that the model may write fits it there"  # unless its matcher knows better
+        self.dead_end = ""  # why its grammar has no way on, if its matcher can say
         self.cached_tokens = 0
         self.expected_tokens = start.expected_tokens
         self.sources: list[Source] = [start.source] if start.source else []

@@ -50,8 +50,7 @@ class Constraints:
     def tell_problems(self) -> None:
         """Call before a step's result is applied."""
         for request, matcher in self._matchers.values():
-            if matcher.problem:
-                self._scheduler.grammar_stuck(request.id, matcher.problem)
+            self._scheduler.grammar_stuck(request.id, matcher.problem)
 
     def _forget(self, request_id: str) -> None:
         self._matchers.pop(request_id, None)

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from time import monotonic
 
 from ekiden.cache.spill import Backup
 from ekiden.core.runner import Frame, Runner
 from ekiden.core.step import StepResult
+from ekiden.cost.model import Costs
+from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.worker.constraints import Constraints
 from ekiden.worker.device import Device
-from ekiden.worker.host_tier import HostTier
+from ekiden.worker.host_tier import HostMemory, HostTier
 from ekiden.worker.lender import Lender
 from ekiden.worker.puller import Puller
 from ekiden.worker.switchboard import Switchboard
@@ -23,21 +26,30 @@ _TICKS_PER_BEAT = 4
 _QUIET_TICKS = 3  # time for the last reports to leave, and for a request that was on its way to arrive
 
 
+@dataclass(frozen=True, slots=True)
+class Equipment:
+    runner: Runner
+    transport: Transport
+    roles: Sequence[Role]  # those that the runner has compiled; it starts in the first
+    costs: Costs
+    host_tier: HostTier | None = None  # by default, real memory
+    plan_s: float = 0  # how long a plan of several steps may be
+
+
 class Engine:
     """Everything that touches the scheduler runs on one event loop, so there are no locks."""
 
-    def __init__(
-        self, scheduler: Scheduler, runner: Runner, transport: Transport, host: HostTier, tokenizer: str
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, equipment: Equipment, tokenizer: str) -> None:
         self._scheduler = scheduler
-        self._runner = runner
+        self._runner = runner = equipment.runner
+        self._plan_s = equipment.plan_s
         self._woken = asyncio.Event()
         self._device = Device(runner)
         layout = scheduler.cache.layout
-        self._host = host
+        self._host = equipment.host_tier or HostMemory(layout, runner.info.host_pages)
         self.switchboard = Switchboard(scheduler)
         self.lender = Lender(scheduler.leases, layout, self._device, self._host, self.wake)
-        self._puller = Puller(scheduler, self._device, transport, self.lender, self.wake)
+        self._puller = Puller(scheduler, self._device, equipment.transport, self.lender, self.wake)
         self._constraints = Constraints(scheduler, tokenizer, self.wake)
         self._alarm: asyncio.TimerHandle | None = None
         self._steps: asyncio.Queue[Awaitable[StepResult]] = asyncio.Queue()
@@ -93,7 +105,7 @@ class Engine:
             if when_s > now:
                 self._alarm = asyncio.get_running_loop().call_later(when_s - now, self.wake)
                 return
-            if not (plan := self._scheduler.plan(now)):
+            if not (plan := self._scheduler.plan(now, self._scheduler.pacer.steps_within(self._plan_s))):
                 return
             expected_s = self._scheduler.pacer.free_s(now) - now
             self._steps.put_nowait(self._device.step(plan, expected_s))

@@ -26,9 +26,13 @@ from ekiden.timed.runner import TimedHostTier, TimedRunner
 from ekiden.worker.background import in_background
 from ekiden.worker.buffers import reuse_freed_frames
 from ekiden.worker.door import Door
-from ekiden.worker.server import Equipment, WorkerServer
+from ekiden.worker.engine import Equipment
+from ekiden.worker.server import WorkerServer
 from ekiden.worker.transport import Transport
 from ekiden.worker.watchdog import watch_event_loop
+
+# An accelerator hides the Python of each plan and report. On a CPU, that takes the cores from the step.
+_CPU_PLAN_S = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +160,7 @@ def _equip(config: Config, host: Host, site: Site, parts: Parts) -> dict[Member,
             transports[member],
             roles_for(member.role, parts.roles, changes=config.roles_change),
             estimate_costs(found, member.role),
+            plan_s=_CPU_PLAN_S if found.hardware == "cpu" else 0,
         )
         for member, runner in host.runners.items()
     }

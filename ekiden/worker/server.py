@@ -2,30 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from uuid import uuid4
 
 from ekiden.core.messages import Hello
-from ekiden.core.runner import Runner
-from ekiden.cost.model import Costs
 from ekiden.rpc import worker_pb2_grpc
-from ekiden.scheduler.role import Role
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.worker.door import Door
-from ekiden.worker.engine import Engine
-from ekiden.worker.host_tier import HostMemory, HostTier
+from ekiden.worker.engine import Engine, Equipment
 from ekiden.worker.service import WorkerService
-from ekiden.worker.transport import Transport
-
-
-@dataclass(frozen=True, slots=True)
-class Equipment:
-    runner: Runner
-    transport: Transport
-    roles: Sequence[Role]  # those that the runner has compiled; it starts in the first
-    costs: Costs
-    host_tier: HostTier | None = None  # by default, real memory
 
 
 class WorkerServer:
@@ -39,11 +23,9 @@ class WorkerServer:
 
     async def run(self, equipment: Equipment, transfer_timeout_s: float, hang_timeout_s: float) -> None:
         """Serve until cancelled."""
-        runner, transport, costs = equipment.runner, equipment.transport, equipment.costs
-        info = runner.info
+        info, transport, costs = equipment.runner.info, equipment.transport, equipment.costs
         self.scheduler = Scheduler(info, equipment.roles, costs.step, transfer_timeout_s)
-        host_tier = equipment.host_tier or HostMemory(info.identity.layout, info.host_pages)
-        engine = Engine(self.scheduler, runner, transport, host_tier, self._tokenizer)
+        engine = Engine(self.scheduler, equipment, self._tokenizer)
         hello = Hello(self.id, uuid4().hex, self._group, self.scheduler.role.name, os.getpid(), info, costs)
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hello, engine), self._server)
         transport.attach(self.id, self._server, engine.lender, info.identity.layout)

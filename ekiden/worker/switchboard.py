@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from ekiden.core.messages import Cancel, Command, Drain, Output, Report, Start, Tally
 from ekiden.scheduler.scheduler import Scheduler
 
+_DRIFT_S = 0.1  # how late a router hears of a load that changes only because streams grow
+
 
 @dataclass(eq=False, slots=True)
 class Line:
@@ -15,6 +17,8 @@ class Line:
     reports: int = 0
     commands_seen: int = 0
     told: object = None
+    told_s: float = 0
+    told_state: object = None
     outputs: list[Output] = field(default_factory=list)
 
 
@@ -64,20 +68,18 @@ class Switchboard:
                 if output.status and output.status.final:
                     del self._owners[output.id]
         scheduler, tiers = self._scheduler, self._scheduler.cache.tiers
-        state = (
-            scheduler.load(now),
-            scheduler.role.name,
-            scheduler.costs,
-            scheduler.pacer.prefill_busy_s,
-        )
+        load, role = scheduler.load(now), scheduler.role.name
+        state = load, role, scheduler.costs, scheduler.pacer.prefill_busy_s
+        steady = (load._replace(pages_in_use=0, context=0, slack_s=0), role) if load.streams else state
         ranks = [pool.take_changes() for pool in tiers.ranks]
         changes = ranks if any(ranks) else [], tiers.host.take_changes()
         for line in self._lines:
             device, host = changes
             if not line.reports:
                 device, host = [pool.contents() for pool in tiers.ranks], tiers.host.contents()
-            telling = (line.commands_seen, state, self.draining, self._tally)
-            if line.outputs or device or host or pulled_bytes or line.told != telling:
+            telling = (line.commands_seen, steady, self.draining, self._tally)
+            drifted = now - line.told_s >= _DRIFT_S and line.told_state != state
+            if line.outputs or device or host or pulled_bytes or drifted or line.told != telling:
                 report = Report(
                     line.reports,
                     line.commands_seen,
@@ -92,4 +94,4 @@ class Switchboard:
                 )
                 line.deliver(report)
                 line.reports += 1
-                line.outputs, line.told = [], telling
+                line.outputs, line.told, line.told_s, line.told_state = [], telling, now, state

@@ -8,7 +8,7 @@ import time
 
 from ekiden.worker import process
 from ekiden.worker.command import main
-from ekiden.worker.server import Equipment
+from ekiden.worker.engine import Equipment
 from ekidenctl.parts import PARTS
 from kvtransfer.grpc_transport import GrpcTransport
 from tests.support.checksum_runner import COSTS, ChecksumRunner, checksum_info

@@ -11,7 +11,8 @@ from ekiden.config.schema import Config
 from ekiden.core.messages import Load
 from ekiden.core.request import Sampling, token_array
 from ekiden.worker.door import Door
-from ekiden.worker.server import Equipment, WorkerServer
+from ekiden.worker.engine import Equipment
+from ekiden.worker.server import WorkerServer
 from kvtransfer.grpc_transport import GrpcTransport
 from prefill_worker.role import PrefillRole
 from router.cluster import Cluster
@@ -64,10 +65,11 @@ class LocalCluster:
         await eventually(lambda: len(router.describe_workers()) == len(self.addresses))
         return router
 
-    async def add(self, name, runner, transport=None, hang_timeout_s=60, tokenizer=""):
+    async def add(self, name, runner, transport=None, hang_timeout_s=60, tokenizer="", plan_s=0):
         """The name starts with the role, as in "decode-0". Call `connected` after the last."""
         server = WorkerServer(name, name, Door("127.0.0.1", [0]), tokenizer)
-        equipment = Equipment(runner, transport or GrpcTransport(), [ROLES[name.partition("-")[0]]], COSTS)
+        roles = [ROLES[name.partition("-")[0]]]
+        equipment = Equipment(runner, transport or GrpcTransport(), roles, COSTS, plan_s=plan_s)
         self.tasks[name] = asyncio.create_task(server.run(equipment, self._timeout_s, hang_timeout_s))
         self._runners[name] = runner
         await server.started.wait()

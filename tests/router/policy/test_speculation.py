@@ -13,7 +13,7 @@ from tests.support.toy_cluster import ToyCluster, prompt_of
 class PacedCluster(ToyCluster):
     """A plain step takes what the cost model first says, and a verifying one `verifying_cost` times that."""
 
-    def __init__(self, verifying_cost, **options):
+    def __init__(self, verifying_cost, plan_s=0, **options):
         super().__init__(random.Random(0), 0, 1, pages=400, **options)
         self.worker = worker = self.workers["decode-0"]
         self.verifying_steps = 0
@@ -21,8 +21,10 @@ class PacedCluster(ToyCluster):
 
         def finish_in_time():
             self.verifying_steps += worker.scheduler._verifying
-            self.now += COSTS.step.decode_s(1, 0) * (verifying_cost if worker.scheduler._verifying else 1)
+            steps = verifying_cost if worker.scheduler._verifying else worker.scheduler.pacer._plans[0].steps
+            self.now += COSTS.step.decode_s(1, 0) * steps
             finish()
+            self.steps = worker.scheduler.pacer.steps_within(plan_s)
 
         worker.finish_step = finish_in_time
 
@@ -36,6 +38,13 @@ def test_lookup_serves_most_of_a_reply_that_repeats_itself(snapshot_pages):
     runner = PacedCluster(1.2, max_guesses=7, snapshot_pages=snapshot_pages).reply(COPYING)
     assert runner.right_guesses > 120
     assert runner.wrong_guesses
+
+
+def test_plans_of_several_steps_give_way_to_guesses():
+    cluster = PacedCluster(1.2, plan_s=60, max_guesses=7)
+    cluster.reply(0)
+    assert cluster.steps == 4
+    assert cluster.reply(COPYING).right_guesses > 120
 
 
 def test_the_head_serves_a_reply_that_does_not():
