@@ -74,7 +74,7 @@ class PagePool:
         index = np.array(pages, np.intp)
         self._states[index], self._pins[index] = _PINNED, 1
         self._worth[index], self._lasting[index] = -np.inf, False
-        return pages
+        return sorted(pages)  # prompts are evicted from their ends, and a CPU prefetches only upwards
 
     def pin(self, pages: Sequence[int]) -> None:
         if not len(pages):
