@@ -192,7 +192,9 @@ def compare(folder: Path, args: argparse.Namespace) -> None:
         print(f"| {name} | {own:,.1f} | {f'{own / most:.0%}' if most else ''} |{beside}")
 
     attention = 4 * shape.layers * HEADS * HEAD_DIM * attention_pairs(0, prompt)
-    token_flop = 2 * shape.dense_weights + (attention + 2 * shape.output_weights) / prompt
+    last_only = (3 * FFN + HEADS * HEAD_DIM) * HIDDEN  # the last layer ends for a prompt's last token alone
+    token_flop = 2 * (shape.dense_weights - last_only)
+    token_flop += (attention + 2 * (shape.output_weights + last_only)) / prompt
     print(f"{device.device_kind}; {describe_machine()}{'; ' + peer['versions'] if peer else ''}")
     print(f"Layers: {shape.layers}; prompts of {prompt} tokens and replies of {reply}")
     print(f"Ceilings: {bytes_per_s / 1e9:,.1f} GB/s and {flops / 1e12:,.3f} TFLOP/s\n")

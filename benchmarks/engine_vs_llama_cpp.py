@@ -84,7 +84,7 @@ def decode_rate(streams: Sequence[Stream], tokenizer: Tokenizer) -> float:
         inside = [(at_s, tokens) for at_s, tokens in counts if start_s <= at_s <= end_s]
         # The first chunk only starts the clock: its tokens were made before.
         timed = sum(tokens for _, tokens in inside[1:])
-        assert timed >= 16, "the streams barely overlap: raise --output-tokens"
+        assert timed >= 16, "the streams barely overlap: raise --output-tokens, or kv_cache_gib"
         rate += timed / (inside[-1][0] - inside[0][0])
     return rate
 
