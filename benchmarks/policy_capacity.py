@@ -52,7 +52,7 @@ class Column(NamedTuple):
 HEADLINE = [
     Column("TPOT 10 ms", 10, "none", 275, "ekiden:1:2048:2:1", "dynamo-overlap:2:2048:1:2"),
     Column("TPOT 20 ms", 20, "none", 760, "ekiden:3:2048:2:4", "llm-d:4:0:2:4"),
-    Column("TPOT 10 ms, with speculation", 10, "mtp", 572, "ekiden:2:2048:1:1", "llm-d:4:0:1:4"),
+    Column("TPOT 10 ms, with speculation", 10, "mtp", 572, "ekiden:2:2048:1:1", "llm-d:4:0:2:4"),
 ]
 
 
