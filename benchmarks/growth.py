@@ -1,6 +1,6 @@
 """What each feature costs at a usual size and at ten times that. About two minutes.
 
-    python -m benchmarks.growth [--parts requests fleet queues commands engine] [--model NAME_OR_FOLDER]
+    python -m benchmarks.growth [--parts commands requests fleet queues engine] [--model NAME_OR_FOLDER]
 
 A ratio above 10 grows faster than its work. Times are CPU time, so waiting costs nothing. Requests go to a
 real router and timed workers, and count all of these. `--model` replaces the simulated one, Qwen3.5-397B.
@@ -235,7 +235,8 @@ def commands(config: Config) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (requests, fleet, queues, commands, engine)}
+    # A child's peak memory starts from this process's, so the commands go before that has grown.
+    parts = {part.__name__: part for part in (commands, requests, fleet, queues, engine)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--model")
